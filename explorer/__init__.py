@@ -1,0 +1,1 @@
+"""See what a PyTorch cell really did."""

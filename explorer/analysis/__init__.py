@@ -1,0 +1,1 @@
+"""Results worked out from a graph alone."""

@@ -1,0 +1,1 @@
+"""The objects that users hold. They join the layers and add no logic."""

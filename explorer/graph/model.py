@@ -1,0 +1,232 @@
+"""The graph: what ran, as frozen records that refer to each other by position.
+
+An id is a position in one of `Graph`'s tuples. A moment is the number of operators that had started by then, so
+something freed at moment 7 was gone before operator 7 ran. `None` always means unknown or absent, never zero.
+"""
+
+from typing import Literal
+
+import msgspec
+
+Dim = int | str | None
+Shape = tuple[Dim, ...]
+Phase = Literal["forward", "backward", "recompute", "optimizer"]
+Role = Literal["parameter", "buffer", "input", "constant", "activation", "gradient", "optimizer_state", "python"]
+GradMode = Literal["on", "no_grad", "inference", "function"]  # "function": inside an autograd.Function's forward
+CallKind = Literal["root", "statement", "module", "call", "function", "update", "if", "loop"]
+Severity = Literal["info", "warning", "error"]
+Status = Literal["same", "mutated", "rebound", "gone"]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Base of all plain data. Records hold no cycles, so the garbage collector can skip them."""
+
+
+class Site(Record, frozen=True):
+    """A line of source. `file` is a shortened path, or `cell 4` for a notebook cell."""
+
+    file: str
+    line: int
+    text: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+class Stats(Record, frozen=True):
+    """A tensor's statistics. The first four cover its finite elements."""
+
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    nans: int
+    infs: int
+    zeros: int
+
+
+class Storage(Record, frozen=True):
+    """A block of memory, which views share."""
+
+    nbytes: int | None
+    freed: int | None = None  # a moment; None if it outlived the trace
+
+
+class Value(Record, frozen=True):
+    """One version of one tensor. Read from a program file, it may be a non-tensor with only a `type`.
+
+    A write makes a new version of every alias that is read afterwards. Such a version has the writer as its
+    `producer` without being among the writer's outputs.
+    """
+
+    shape: Shape | None
+    dtype: str | None
+    stop_gradient: bool | None
+    device: str | None
+    role: Role = "activation"
+    name: str | None = None
+    producer: int | None = None  # None for what came from outside
+    nbytes: int | None = None
+    storage: int | None = None
+    offset: int | None = None
+    strides: tuple[int, ...] | None = None
+    version: int = 0  # recorded writes to its storage so far
+    previous: int | None = None  # the version that this one replaced
+    layout: str = "strided"
+    type: str | None = None  # a tensor subclass, or the type of a non-tensor
+    placement: str | None = None  # of a distributed tensor, whose `shape` is the global one
+    local_shape: Shape | None = None
+    stats: Stats | None = None
+
+
+class Op(Record, frozen=True):
+    """One run of one operator."""
+
+    name: str  # aten.addmm.default
+    call: int  # the innermost enclosing call
+    inputs: tuple[int, ...] = ()
+    operands: tuple[str, ...] = ()  # the schema argument of each input; the members of a list repeat its name
+    outputs: tuple[int, ...] = ()  # returned tensors, then new versions of inputs written but not returned
+    results: tuple[int, ...] = ()  # the position among the schema's returns of each returned tensor
+    writes: tuple[int, ...] = ()  # the inputs whose data it overwrote
+    attributes: tuple[tuple[str, str], ...] = ()  # its other arguments, as (name, text)
+    phase: Phase = "forward"
+    grad_mode: GradMode = "on"
+    site: int | None = None  # the innermost frame outside torch
+    user_site: int | None = None  # the innermost frame outside any installed library
+    node: str | None = None  # the autograd node that it made or, in backward, that ran it
+    forward_op: int | None = None  # in backward, the operator being differentiated
+    view: bool = False  # its outputs only look at its input's memory
+    internal: bool = False  # a detach by which autograd stores or fetches a tensor; it cuts no gradient
+    opaque: bool = False  # its autograd node does not show what it saved
+    flops: int | None = None
+    seconds: float | None = None
+
+
+class Call(Record, frozen=True):
+    """A node of the call tree. Call 0 is the root, and a parent comes before its children.
+
+    Backward mirrors the forward calls under the call that started it, and an optimizer's step is divided by module
+    and parameter (kind `update`), so the operators of a call need not be consecutive. A call may hold none.
+    """
+
+    kind: CallKind
+    name: str  # a module's or Function's class, a statement's text, `F.gelu`, `@`, a parameter's last name
+    parent: int | None
+    start: int  # the moment it began
+    module: str | None = None  # the path of this module, or of the nearest one around it
+    phase: Phase = "forward"
+    site: int | None = None  # where it was called from
+    forward_call: int | None = None  # in backward, the call being mirrored
+    inputs: tuple[int | None, ...] = ()  # a module's tensor arguments; a Function's arguments by position
+    outputs: tuple[int | None, ...] = ()  # likewise what it returned. None stands for a non-tensor or an unseen one
+
+
+class Save(Record, frozen=True):
+    """A tensor that autograd was seen to hold for backward."""
+
+    op: int  # the operator that it is held for; for a Function or a checkpoint, the last or first one inside
+    name: str  # autograd's own word for it: `self`, `result1`, `tensors[0]`, `ctx.mask`
+    value: int
+    released: int | None = None  # the moment backward let go of it; its graph may have been dropped sooner
+    call: int | None = None  # the Function or checkpoint call that holds it, if no single operator does
+
+
+class State(Record, frozen=True):
+    """A distinct parameter or buffer of the modules that ran, used or not."""
+
+    name: str
+    role: Literal["parameter", "buffer"]
+    module: str | None
+    shape: Shape | None  # None while a lazy module has not run
+    dtype: str
+    device: str
+    stop_gradient: bool
+    numel: int | None
+    nbytes: int | None
+    tied_to: tuple[str, ...] = ()  # its other names
+    values: tuple[int, ...] = ()  # its versions in order; none if it was never touched
+    gradient: int | None = None  # the last value that backward left in its `.grad`
+    in_optimizer: bool | None = None  # None if no optimizer stepped
+
+
+class Capture(Record, frozen=True):
+    """Something that the traced code used but did not make, in order of first use."""
+
+    name: str
+    role: Role
+    by_ref: bool  # a name leads to it; otherwise `name` only describes it
+    value: int | None = None  # the placeholder that stands for it; None for a Python value
+    defined_in: str | None = None
+    text: str | None = None  # a Python value's repr
+
+
+class Gap(Record, frozen=True):
+    """Work that the recorder could not see, between the `sources` it may have read and the `value` it made."""
+
+    cause: Literal["thread", "numpy", "python", "kernel"]
+    value: int
+    op: int  # the first operator to read `value`
+    sources: tuple[int, ...] = ()
+
+
+class Finding(Record, frozen=True):
+    """A problem, or a fact about the trace that the reader should know."""
+
+    kind: str
+    severity: Severity
+    message: str
+    subject: str | None = None
+    cause: str | None = None
+    op: int | None = None
+    module: str | None = None
+    site: int | None = None
+
+
+class Failure(Record, frozen=True):
+    """The exception that ended the traced code."""
+
+    type: str
+    message: str
+    call: int  # the innermost call that it came through
+    op: int | None = None  # the operator that raised it, which then has inputs and no outputs
+    site: int | None = None
+    forward_op: int | None = None  # in backward, the operator whose gradient was being computed
+
+
+class Need(Record, frozen=True):
+    """An operand whose data some gradient formula reads."""
+
+    side: Literal["input", "output"]
+    index: int  # among the schema's arguments or returns, or a Function's arguments after `ctx`
+    only_for: tuple[str, ...] = ()  # read only if one of these inputs needs a gradient; empty for always
+
+
+class Rule(Record, frozen=True):
+    """What the gradient of an operator or an autograd.Function reads. Tensor operands not in `needs` are unused."""
+
+    inputs: tuple[tuple[int, str], ...]  # the position and name of each tensor operand
+    outputs: tuple[tuple[int, str], ...]
+    needs: tuple[Need, ...] = ()
+    differentiable: tuple[str, ...] = ()  # the inputs that can get a gradient
+    unread: tuple[str, ...] = ()  # what a Function saves and never reads, as `Save.name`s
+
+
+class Graph(Record, frozen=True):
+    """Everything that is known about one run or one program."""
+
+    name: str
+    calls: tuple[Call, ...]
+    ops: tuple[Op, ...] = ()
+    values: tuple[Value, ...] = ()
+    storages: tuple[Storage, ...] = ()
+    sites: tuple[Site, ...] = ()
+    saves: tuple[Save, ...] = ()
+    states: tuple[State, ...] = ()
+    captures: tuple[Capture, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    variables: tuple[tuple[str, int], ...] = ()  # what the code left in variables: (`loss`, id), (`out.logits`, id)
+    rules: tuple[tuple[str, Rule], ...] = ()  # by operator name, and by the name of a Function's calls
+    findings: tuple[Finding, ...] = ()  # those that only the recorder could make; `analysis.findings` adds the rest
+    failure: Failure | None = None
+    origin: str = "run"  # or `meta`, `torchscript`, `export`, `fx`

@@ -1,0 +1,149 @@
+"""What the viewer, the static picture and the text summary draw. The TypeScript types are generated from these.
+
+A box is named by its key, which is stable from run to run. The root box has the key "".
+"""
+
+from typing import Literal
+
+from explorer.graph.flow import EdgeKind
+from explorer.graph.model import Phase, Record, Role, Severity, Site, Stats
+
+NodeKind = Literal[
+    "root", "input", "output", "gap", "op", "call", "module", "function", "statement", "update", "if", "loop",
+    "repeat",  # its children are its structurally equal members
+    "group",  # one member of a repeat whose period is more than one box
+    "range",  # a part of a level too large to lay out whole
+    "plumbing",  # a chain of views, or work that only builds masks or indices
+]  # fmt: skip
+Cell = str | int | float | bool | None
+
+
+class Node(Record, frozen=True):
+    """A box as its parent shows it. Amounts cover all that is inside."""
+
+    key: str
+    kind: NodeKind
+    label: str
+    caption: str = ""  # a second line: a module's class, an input's MetaInfo
+    children: int = 0  # boxes inside; 0 if it cannot be opened
+    phase: Phase = "forward"
+    ops: int = 0
+    parameters: int = 0
+    flops: int | None = None
+    seconds: float | None = None
+    saved_bytes: int | None = None
+    dtype: str | None = None
+    device: str | None = None
+    gradient: Literal["flows", "cut", "none"] = "none"
+    severity: Severity | None = None  # of the worst finding inside
+    failed: bool = False  # the exception came from inside
+
+
+class Edge(Record, frozen=True):
+    """A tensor passed between two children of a box.
+
+    An end that is None crosses the box's border, and goes on in the parent's level as an edge with the same `tensor`.
+    """
+
+    source: str | None
+    target: str | None
+    tensor: int
+    label: str  # [8, 128]
+    kind: EdgeKind = "data"
+    tag: str | None = None  # for a widely shared tensor: draw this name at the target in place of a long line
+
+
+class Level(Record, frozen=True):
+    """The inside of one box, children in running order."""
+
+    key: str
+    nodes: tuple[Node, ...]
+    edges: tuple[Edge, ...] = ()
+
+
+class Link(Record, frozen=True):
+    """A way to another box."""
+
+    key: str
+    label: str
+
+
+class Tensor(Record, frozen=True):
+    """A tensor as the inspector lists it."""
+
+    id: int | None  # None for a Python value or a parameter that was never used
+    name: str
+    meta: str  # float32[8, 128] grad
+    role: Role
+    nbytes: int | None = None
+    stats: Stats | None = None
+    links: tuple[Link, ...] = ()  # the boxes that it came from, or goes to
+    note: str = ""  # where a capture was defined; why backward needs an operand, or does not
+
+
+class Notice(Record, frozen=True):
+    """A finding, or several with one cause, and the box to go to."""
+
+    kind: str
+    severity: Severity
+    message: str
+    key: str | None = None
+    site: Site | None = None
+
+
+class Details(Record, frozen=True):
+    """What the inspector shows for one box. Long lists are cut, and `omitted` counts the rest by field."""
+
+    node: Node
+    path: tuple[Link, ...] = ()  # the boxes around it, outermost first, without the root
+    module: str | None = None
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    parameters: tuple[Tensor, ...] = ()
+    captures: tuple[Tensor, ...] = ()
+    kept: tuple[Tensor, ...] = ()  # what backward keeps
+    not_needed: tuple[Tensor, ...] = ()
+    attributes: tuple[tuple[str, str], ...] = ()
+    sites: tuple[Site, ...] = ()  # the innermost line, then the user's own if that is another
+    counterpart: Link | None = None  # its backward box, or its forward one
+    notices: tuple[Notice, ...] = ()
+    omitted: tuple[tuple[str, int], ...] = ()
+
+
+class Hit(Record, frozen=True):
+    """A box that matches a search."""
+
+    key: str
+    label: str
+    caption: str
+    path: tuple[Link, ...]
+
+
+class Table(Record, frozen=True):
+    """Some rows of a table, from row `start` of `total`."""
+
+    columns: tuple[str, ...]
+    rows: tuple[tuple[Cell, ...], ...]
+    keys: tuple[str | None, ...]  # the box of each row
+    total: int
+    start: int = 0
+
+
+class Overview(Record, frozen=True):
+    """A trace's headline, and the first view of it."""
+
+    root: Node
+    open: tuple[str, ...] = ()  # boxes to open at first
+    focus: str | None = None  # the box to centre on
+    selection: str | None = None
+    notices: tuple[Notice, ...] = ()
+
+
+class Snapshot(Record, frozen=True):
+    """All that a viewer needs without a kernel. One that did not fit its budget holds only the upper levels."""
+
+    overview: Overview
+    levels: tuple[Level, ...]
+    details: tuple[Details, ...] = ()
+    tables: tuple[tuple[str, Table], ...] = ()
+    complete: bool = True

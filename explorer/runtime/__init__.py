@@ -1,0 +1,1 @@
+"""All that touches live tensors, modules and frames."""
