@@ -1,0 +1,22 @@
+"""The one way that rows become a DataFrame."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+
+def frame(columns: Mapping[str, str], rows: Iterable[Sequence[Any]], index: str | None = None) -> pd.DataFrame:
+    """A table with these columns even when empty, and `<NA>` for each None.
+
+    `columns` maps names to `Int64`, `Float64`, `boolean`, `string` or, for tuples, `object`. `index` names the row
+    numbers.
+    """
+    cells = list(zip(*rows, strict=True)) or [()] * len(columns)
+    table = pd.DataFrame(
+        {
+            name: pd.Series([pd.NA if cell is None else cell for cell in column], dtype=dtype)
+            for (name, dtype), column in zip(columns.items(), cells, strict=True)
+        }
+    )
+    return table.rename_axis(index)
