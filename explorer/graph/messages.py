@@ -1,0 +1,89 @@
+"""What a viewer and its kernel say to each other. The TypeScript types are generated from these."""
+
+from typing import Literal
+
+from explorer.graph.model import Record, Stats, Status
+from explorer.graph.view import Details, Hit, Level, Table
+
+Provenance = Literal["kept", "recomputed", "current"]
+
+
+class LevelRequest(Record, frozen=True, tag="level"):
+    """The inside of a box."""
+
+    key: str
+
+
+class DetailsRequest(Record, frozen=True, tag="details"):
+    """What the inspector shows for a box."""
+
+    key: str
+
+
+class SearchRequest(Record, frozen=True, tag="search"):
+    """The boxes that match a text."""
+
+    query: str
+
+
+class RelatedRequest(Record, frozen=True, tag="related"):
+    """The boxes that a box depends on, or that depend on it."""
+
+    key: str
+    direction: Literal["upstream", "downstream"]
+
+
+class TableRequest(Record, frozen=True, tag="table"):
+    """Some rows of a table, after filtering and sorting."""
+
+    name: str
+    start: int = 0
+    count: int = 100
+    sort: str | None = None
+    descending: bool = False
+    filter: str = ""  # words that must each occur in some cell of the row, in any case
+
+
+class ValueRequest(Record, frozen=True, tag="value"):
+    """A look at a tensor's data."""
+
+    id: int
+    index: tuple[int, ...] = ()  # a position in each dimension but the last two; missing ones are 0
+
+
+class ValueSlice(Record, frozen=True):
+    """A whole tensor's statistics and histogram, and a picture of its last two dimensions at `index`."""
+
+    provenance: Provenance
+    shape: tuple[int, ...]
+    dtype: str
+    stats: Stats
+    histogram: tuple[int, ...]  # counts of the finite elements, in equal bins from `stats.min` to `stats.max`
+    index: tuple[int, ...]
+    cells: tuple[tuple[float | Literal["nan", "inf", "-inf"], ...], ...]  # by row
+    step: tuple[int, int]  # how many rows and columns each cell stands for
+    note: str = ""  # how the numbers differ from the tensor's own, such as "magnitudes"
+
+
+class Overlay(Record, frozen=True):
+    """A colouring of boxes by the user's own data: numbers, or names of categories."""
+
+    title: str
+    values: dict[str, float | str]
+
+
+Request = LevelRequest | DetailsRequest | SearchRequest | RelatedRequest | TableRequest | ValueRequest
+REPLIES: dict[type[Request], object] = {
+    LevelRequest: Level,
+    DetailsRequest: Details,
+    SearchRequest: tuple[Hit, ...],
+    RelatedRequest: tuple[str, ...],
+    TableRequest: Table,
+    ValueRequest: ValueSlice,
+}
+
+
+class Statuses(Record, frozen=True):
+    """The captures that are no longer what was traced, by value id."""
+
+    stale: dict[int, Status]
