@@ -1,0 +1,89 @@
+"""What torch.distributed adds to a trace: placements, process groups and ranks."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from explorer.graph.model import Shape
+from explorer.runtime import sizes
+
+# The arguments that hold what a rank contributes. The others are buffers for what it receives.
+_PAYLOADS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensor", "tensors")
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Whether this is a DTensor. Its module is slow to import, and none can exist until someone has."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(tensor, kind)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, without an autograd node, or any other tensor as it is."""
+    shard: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return shard
+
+
+def placement(tensor: Any) -> tuple[str, Shape] | None:
+    """A DTensor's placement, such as `Shard(dim=0) over dp=2`, and its local shape. None for other tensors."""
+    if not is_dtensor(tensor):
+        return None
+    mesh = tensor.device_mesh
+    names = mesh.mesh_dim_names or ("ranks",) * mesh.ndim
+    axes = zip(tensor.placements, names, mesh.shape, strict=True)
+    text = ", ".join(f"{placed!r} over {name}={size}" for placed, name, size in axes)
+    return text, tuple(size if isinstance(size, int) else str(size) for size in local(tensor).shape)
+
+
+def collective_attributes(op: object, arguments: Mapping[str, object], nbytes: int) -> tuple[tuple[str, str], ...]:
+    """A collective's `group`, and the `bytes` that this rank puts in. Nothing for an operator that only waits.
+
+    `nbytes`, the size of all its tensor arguments, is used where the arguments do not say which ones are sent.
+    """
+    group = arguments.get("process_group", arguments.get("group_name"))
+    if group is None:
+        return ()
+    sent = [arguments[name] for name in _PAYLOADS if name in arguments]
+    if "barrier" in str(op):
+        nbytes = 0  # Its tensor only names a device.
+    elif sent:
+        nbytes = sum(sizes.nbytes(leaf) or 0 for leaf in tree_leaves(sent) if isinstance(leaf, Tensor))
+    return ("group", _describe(group)), ("bytes", str(nbytes))
+
+
+def written_arguments(op: OpOverload) -> tuple[str, ...]:
+    """The arguments that a `c10d` operator overwrites, which its schema does not declare."""
+    schema = op._schema
+    if op.namespace != "c10d" or not schema.name.endswith("_") or "barrier" in schema.name:
+        return ()
+    tensors = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
+    return tuple(tensors[:1])
+
+
+def _describe(group: Any) -> str:
+    try:
+        if isinstance(group, torch.ScriptObject):
+            group = dist.ProcessGroup.unbox(group)
+        elif isinstance(group, str):
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        ranks = dist.get_process_group_ranks(group)
+    except (RuntimeError, ValueError, KeyError):  # It was made outside `new_group`, or has been destroyed.
+        return str(getattr(group, "group_name", group))
+    consecutive = len(ranks) > 4 and ranks == list(range(ranks[0], ranks[-1] + 1))
+    members = f"{ranks[0]} to {ranks[-1]}" if consecutive else ", ".join(map(str, ranks))
+    return f"{group.group_desc} (ranks {members})"
+
+
+def rank() -> int | None:
+    """This process's rank in a job of several, or None if it is alone."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() if dist.get_world_size() > 1 else None
+    # The launcher's variables outlast `destroy_process_group`, and precede a script that fails early.
+    number, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return int(number) if number.isdecimal() and size.isdecimal() and int(size) > 1 else None

@@ -1,0 +1,57 @@
+"""How many bytes a tensor holds on this process, whatever its kind."""
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_ROWS = (Tensor.crow_indices, Tensor.col_indices, Tensor.values)
+_COLUMNS = (Tensor.ccol_indices, Tensor.row_indices, Tensor.values)
+_SPARSE_PARTS = {
+    torch.sparse_coo: (Tensor._indices, Tensor._values),
+    torch.sparse_csr: _ROWS,
+    torch.sparse_bsr: _ROWS,
+    torch.sparse_csc: _COLUMNS,
+    torch.sparse_bsc: _COLUMNS,
+}
+_PACKED = (torch.quint4x2, torch.quint2x4)
+
+
+def nbytes(tensor: Tensor) -> int | None:
+    """The bytes of a tensor's elements, or None if they are not known. It reads no data and never raises.
+
+    A sparse tensor counts its indices and values, a sharded one its local shard, and a meta one what it would take.
+
+    >>> nbytes(torch.eye(100)), nbytes(torch.eye(100).to_sparse())
+    (40000, 2000)
+    """
+    try:
+        if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_quantized:
+            return tensor.nbytes
+        # Asking for a tensor's parts is an operator, which neither a mode nor a subclass should notice.
+        with torch._C.DisableTorchFunction():
+            return _special_nbytes(tensor)
+    except Exception:
+        return None
+
+
+def _special_nbytes(tensor: Tensor) -> int | None:
+    if is_lazy(tensor):
+        return None
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return _total([part for part in parts if isinstance(part, Tensor)])
+    if hasattr(type(tensor), "local_shards"):
+        return _total([shard.tensor for shard in tensor.local_shards()])  # type: ignore[attr-defined]
+    if tensor.layout in _SPARSE_PARTS:
+        with torch._C._DisableTorchDispatch(), torch.no_grad():
+            return _total([part(tensor) for part in _SPARSE_PARTS[tensor.layout]])
+    if tensor.dtype in _PACKED:
+        return tensor.untyped_storage().nbytes()
+    size = tensor.numel() * tensor.element_size()
+    return size if isinstance(size, int) else None
+
+
+def _total(parts: list[Tensor]) -> int | None:
+    sizes = [nbytes(part) for part in parts]
+    return None if None in sizes else sum(size or 0 for size in sizes)
