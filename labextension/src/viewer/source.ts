@@ -1,0 +1,128 @@
+// Where a viewer's data comes from: its snapshot first, and a kernel for what the snapshot lacks.
+
+import { localSearch } from "./search";
+import { localPage } from "./tables/query";
+import type { Details, Hit, Level, Node, Replies, Request, Snapshot, Table, TableRequest, ValueSlice } from "./wire";
+
+/** A connection to the process that holds the trace. A failure rejects with an Error whose message is shown. */
+export interface Kernel {
+  request<R extends Request>(message: R): Promise<Replies[R["type"]]>;
+}
+
+export class NeedsKernel extends Error {
+  constructor(what: string) {
+    super(`${what} needs the kernel that holds this trace.`);
+  }
+}
+
+export class Source {
+  readonly levels = new Map<string, Level>();
+  readonly nodes = new Map<string, Node>();
+  readonly details = new Map<string, Details>();
+  readonly tables: ReadonlyMap<string, Table>;
+  private readonly parents = new Map<string, string>();
+  private readonly pending = new Map<string, Promise<unknown>>();
+  private connection: { kernel: Kernel; abandoned: Set<() => void> } | null = null;
+
+  constructor(readonly snapshot: Snapshot) {
+    this.nodes.set("", snapshot.overview.root);
+    for (const level of snapshot.levels) this.add(level);
+    for (const details of snapshot.details ?? []) this.details.set(details.node.key, details);
+    this.tables = new Map(snapshot.tables);
+  }
+
+  get live(): boolean {
+    return this.connection !== null;
+  }
+
+  /** Changes the kernel. What the old one has not answered fails, so nothing waits for ever. */
+  connect(kernel: Kernel | null): void {
+    if (kernel === (this.connection?.kernel ?? null)) return;
+    for (const abandon of this.connection?.abandoned ?? []) abandon();
+    this.connection = kernel && { kernel, abandoned: new Set() };
+  }
+
+  /** The boxes around a known box, outermost first, without the root. */
+  around(key: string): Node[] {
+    const boxes: Node[] = [];
+    for (let parent = this.parents.get(key); parent; parent = this.parents.get(parent)) {
+      boxes.unshift(this.nodes.get(parent) as Node);
+    }
+    return boxes;
+  }
+
+  async level(key: string): Promise<Level> {
+    return this.levels.get(key) ?? this.add(await this.ask("Opening this box", { type: "level", key }));
+  }
+
+  async describe(key: string): Promise<Details> {
+    const details = this.details.get(key) ?? (await this.ask("More about this box", { type: "details", key }));
+    this.details.set(key, details);
+    return details;
+  }
+
+  /** Like `around`, for a box that may lie in levels that have not been fetched. */
+  async locate(key: string): Promise<Node[]> {
+    if (!this.nodes.has(key)) {
+      const { path = [] } = await this.describe(key);
+      await Promise.all(path.map((link) => this.level(link.key)));
+    }
+    return this.around(key);
+  }
+
+  /** The matches among the boxes that are known here. */
+  searchKnown(query: string): Hit[] {
+    return localSearch(this, query);
+  }
+
+  search(query: string): Promise<readonly Hit[]> {
+    return this.ask("Searching the whole trace", { type: "search", query });
+  }
+
+  related(key: string, direction: "upstream" | "downstream"): Promise<readonly string[]> {
+    return this.ask("Following single tensors", { type: "related", key, direction });
+  }
+
+  /** Rows of a table. Without a kernel, one that the snapshot cut short is sorted and filtered as far as it goes. */
+  async page(request: TableRequest): Promise<Table> {
+    const table = this.tables.get(request.name);
+    if (!table) return this.ask("This table", request);
+    if (!this.live || table.rows.length === table.total) return localPage(table, request);
+    const held = !request.sort && !request.filter && (request.start ?? 0) + (request.count ?? 0) <= table.rows.length;
+    return held ? { ...localPage(table, request), total: table.total } : this.ask("This table", request);
+  }
+
+  value(id: number, index: readonly number[]): Promise<ValueSlice> {
+    return this.ask("Loading a value", { type: "value", id, index });
+  }
+
+  private add(level: Level): Level {
+    this.levels.set(level.key, level);
+    for (const node of level.nodes) {
+      this.nodes.set(node.key, node);
+      this.parents.set(node.key, level.key);
+    }
+    return level;
+  }
+
+  private ask<R extends Request>(what: string, message: R): Promise<Replies[R["type"]]> {
+    if (!this.connection) return Promise.reject(new NeedsKernel(what));
+    const { kernel, abandoned } = this.connection;
+    const id = JSON.stringify(message);
+    if (!this.pending.has(id)) {
+      const reply = new Promise((resolve, reject) => {
+        const abandon = () => reject(new NeedsKernel(what));
+        abandoned.add(abandon);
+        kernel
+          .request(message)
+          .then(resolve, reject)
+          .finally(() => abandoned.delete(abandon));
+      });
+      this.pending.set(
+        id,
+        reply.finally(() => this.pending.delete(id)),
+      );
+    }
+    return this.pending.get(id) as Promise<Replies[R["type"]]>;
+  }
+}

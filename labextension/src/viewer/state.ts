@@ -1,0 +1,47 @@
+// The user's view of a trace, as plain data.
+
+import type { Level, Node, Overview } from "./wire";
+
+export interface ViewState {
+  readonly open: readonly string[];
+  /** The repeats that show all their members. */
+  readonly unfolded: readonly string[];
+  /** The member that each folded repeat shows, as pairs of keys. */
+  readonly members: ReadonlyArray<readonly [string, string]>;
+  readonly selection: string | null;
+  readonly colouring: string;
+}
+
+export function firstState(overview: Overview, earlier?: Partial<ViewState> | null): ViewState {
+  const open = earlier?.open ?? overview.open ?? [];
+  const selection = overview.selection ?? earlier?.selection ?? null;
+  return { unfolded: [], members: [], colouring: "kind", ...earlier, open, selection };
+}
+
+export function withKey(keys: readonly string[], key: string, present: boolean): readonly string[] {
+  if (keys.includes(key) === present) return keys;
+  return present ? [...keys, key] : keys.filter((other) => other !== key);
+}
+
+export function withMember(state: ViewState, repeat: string, member: string): ViewState {
+  return { ...state, members: [...state.members.filter(([key]) => key !== repeat), [repeat, member]] };
+}
+
+/** The position of the member that a folded repeat shows: the chosen one, or else the most interesting. */
+export function shownMember(state: ViewState, repeat: Level): number {
+  const chosen = state.members.find(([key]) => key === repeat.key)?.[1];
+  const preferences = [
+    (node: Node) => node.key === chosen,
+    (node: Node) => node.failed,
+    (node: Node) => state.open.includes(node.key),
+  ];
+  return preferences.map((prefers) => repeat.nodes.findIndex(prefers)).find((index) => index >= 0) ?? 0;
+}
+
+/** Opens the boxes around `key`, outermost first in `around`, and turns each repeat to the member on the way. */
+export function revealed(state: ViewState, around: readonly Node[], key: string): ViewState {
+  return around.reduce((next, box, depth) => {
+    const open = withKey(next.open, box.key, true);
+    return { ...(box.kind === "repeat" ? withMember(next, box.key, around[depth + 1]?.key ?? key) : next), open };
+  }, state);
+}
