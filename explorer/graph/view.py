@@ -43,6 +43,8 @@ class Edge(Record, frozen=True):
     """A tensor passed between two children of a box.
 
     An end that is None crosses the box's border, and goes on in the parent's level as an edge with the same `tensor`.
+    The reverse need not hold: an edge that has no continuation inside an open child ends at that child's border.
+    An edge with a `tag` needs no continuation outside.
     """
 
     source: str | None
@@ -51,6 +53,7 @@ class Edge(Record, frozen=True):
     label: str  # [8, 128]
     kind: EdgeKind = "data"
     tag: str | None = None  # for a widely shared tensor: draw this name at the target in place of a long line
+    count: int = 1  # the tensors that it stands for; `tensor` is the first
 
 
 class Level(Record, frozen=True):
@@ -147,3 +150,34 @@ class Snapshot(Record, frozen=True):
     details: tuple[Details, ...] = ()
     tables: tuple[tuple[str, Table], ...] = ()
     complete: bool = True
+
+
+Change = Literal["added", "removed", "changed"]
+Mark = Literal["added", "removed", "changed", "inside"]
+
+
+class Difference(Record, frozen=True):
+    """A box that only one of two traces has, or that differs between them."""
+
+    change: Change
+    label: str
+    left: str | None  # its key in the first trace; None if it was added
+    right: str | None
+    note: str = ""  # shape [2, 8] to [2, 16]
+
+
+class Side(Record, frozen=True):
+    """One of two compared traces. A box that is itself unchanged but holds a difference is marked `inside`."""
+
+    snapshot: Snapshot
+    marks: tuple[tuple[str, Mark], ...] = ()
+
+
+class Contrast(Record, frozen=True):
+    """Two traces to draw side by side."""
+
+    left: Side
+    right: Side
+    pairs: tuple[tuple[str, str], ...] = ()  # the keys, left and right, of boxes that correspond
+    differences: tuple[Difference, ...] = ()
+    divergence: Difference | None = None  # the first place where recorded statistics differ
