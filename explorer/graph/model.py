@@ -210,6 +210,7 @@ class Rule(Record, frozen=True):
     needs: tuple[Need, ...] = ()
     differentiable: tuple[str, ...] = ()  # the inputs that can get a gradient
     unread: tuple[str, ...] = ()  # what a Function saves and never reads, as `Save.name`s
+    doubt: str | None = None  # why a Function's source could not be followed, so that everything is needed
 
 
 class Graph(Record, frozen=True):

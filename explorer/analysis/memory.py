@@ -1,0 +1,178 @@
+"""The memory that autograd holds for backward: its peak, who is charged for it, and its course along the step."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from explorer.analysis.saves import held, was_run
+from explorer.graph.model import Graph, Phase, Role
+
+
+class Hold(NamedTuple):
+    """Autograd holds `storage` for `op` while the operators from `op` up to, but without, `end` run."""
+
+    op: int
+    end: int
+    storage: int
+    nbytes: int  # 0 for a parameter or a buffer, which is there anyway
+    call: int | None
+
+
+class SavedMemory(NamedTuple):
+    """The `peak` in bytes, reached once operator `at` has run, and the `holds` of that moment.
+
+    `by_op` charges each storage to the first operator that holds it. The peak leaves out what the operators in
+    `unknown` hold, and is None if autograd could not be watched at all.
+    """
+
+    peak: int | None
+    by_op: dict[int, int]
+    at: int | None = None
+    holds: tuple[Hold, ...] = ()
+    unknown: tuple[int, ...] = ()
+
+
+class Moment(NamedTuple):
+    """Bytes in use once operator `op` has run."""
+
+    op: int
+    phase: Phase
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    saved: int
+
+
+def saved_memory(graph: Graph) -> SavedMemory:
+    """The peak size of the distinct storages held for backward, parameters and buffers left out."""
+    if not was_run(graph):
+        return SavedMemory(None, {})
+    holds, unknown = _holds(graph)
+    if not holds:
+        return SavedMemory(0, {}, unknown=unknown)
+    course = _course(_spans(holds), len(graph.ops))
+    peak = max(course)
+    at = course.index(peak)
+    while at + 1 < len(course) and course[at + 1] == peak and graph.ops[at + 1].phase == "forward":
+        at += 1  # later holders of the same storages matter to whoever would free them
+    at_peak = tuple(hold for hold in holds if hold.op <= at < hold.end)
+    first = {hold.storage: hold for hold in reversed(at_peak) if hold.nbytes}
+    by_op: dict[int, int] = {}
+    for hold in first.values():
+        by_op[hold.op] = by_op.get(hold.op, 0) + hold.nbytes
+    return SavedMemory(peak, by_op, at, at_peak, unknown)
+
+
+def timeline(graph: Graph, rows: int = 400) -> list[Moment]:
+    """Memory along the run, in at most `rows` moments among which is the peak of each kind, and of their sum."""
+    count = len(graph.ops)
+    if not was_run(graph) or not count:
+        return []
+    parameters = sum(state.nbytes or 0 for state in graph.states if state.role == "parameter")
+    known = {graph.values[value].storage for state in graph.states for value in state.values}
+    loose = _course(_lifetimes(graph, "parameter", known), count)
+    gradients = _course(_lifetimes(graph, "gradient", known), count)
+    optimizer = _course(_lifetimes(graph, "optimizer_state", known), count)
+    saved = _course(_spans(_holds(graph)[0]), count)
+    totals = [sum(amounts) for amounts in zip(loose, gradients, optimizer, saved, strict=True)]
+    chosen: Iterable[int] = range(count)
+    if count > rows:
+        width = -(-count // ((rows - 6) // 2))
+        spans = [range(start, min(start + width, count)) for start in range(0, count, width)]
+        extremes = {pick(span, key=totals.__getitem__) for span in spans for pick in (min, max)}
+        peaks = {course.index(max(course)) for course in (loose, gradients, optimizer, saved)}
+        chosen = sorted(extremes | peaks | {0, count - 1})
+    return [
+        Moment(at, graph.ops[at].phase, parameters + loose[at], gradients[at], optimizer[at], saved[at])
+        for at in chosen
+    ]
+
+
+def state_storages(graph: Graph) -> set[int | None]:
+    """The storages of parameters and buffers."""
+    return {value.storage for value in graph.values if value.role in ("parameter", "buffer")}
+
+
+def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
+    saves, unknown = held(graph)
+    if not saves:
+        return [], unknown
+    ops, values, storages = graph.ops, graph.values, graph.storages
+    states, deaths = state_storages(graph), _deaths(graph)
+    holds, unsized = [], []
+    for save in saves:
+        if ops[save.op].phase == "recompute":
+            continue
+        value = values[save.value]
+        # A sparse tensor has no storage, so it stands for itself.
+        key = ~save.value if value.storage is None else value.storage
+        nbytes, freed = (value.nbytes, None) if key < 0 else (storages[key].nbytes, storages[key].freed)
+        if value.role in ("parameter", "buffer") or key in states:
+            nbytes = 0
+        if nbytes is None:
+            unsized.append(save.op)
+            continue
+        end = len(ops) if save.call is not None else deaths[save.op]
+        if save.call is not None:
+            results = [value for value in graph.calls[save.call].outputs if value is not None]
+            makers = [maker for value in results if (maker := values[value].producer) is not None]
+            end = max((deaths[maker] for maker in makers), default=end)
+        for limit in (save.released, freed):
+            if limit is not None and limit < end:
+                end = limit
+        holds.append(Hold(save.op, max(end, save.op + 1), key, nbytes, save.call))
+    holds.sort()
+    return holds, tuple(sorted({*unknown, *unsized}))
+
+
+def _deaths(graph: Graph) -> list[int]:
+    """For each operator, a moment by which nothing kept its autograd node alive."""
+    ops, values, storages = graph.ops, graph.values, graph.storages
+    never = len(ops)
+    deaths = [0] * never
+    for index in range(never - 1, -1, -1):
+        op = ops[index]
+        death = deaths[index]
+        if death < never:
+            for output in op.outputs:
+                storage = values[output].storage
+                freed = None if storage is None else storages[storage].freed
+                death = never if freed is None else max(death, freed)
+            deaths[index] = death
+        if op.grad_mode == "function" or (op.node is not None and op.phase != "backward"):
+            for value in op.inputs:
+                producer = values[value].producer
+                if producer is not None and deaths[producer] < death:
+                    deaths[producer] = death
+    return deaths
+
+
+def _spans(holds: list[Hold]) -> Iterator[tuple[int, int, int]]:
+    """The times for which each storage is held by anything, from holds in running order."""
+    until: dict[int, int] = {}
+    for op, end, storage, nbytes, _ in holds:
+        start = max(op, until.get(storage, 0))
+        if end > start:
+            until[storage] = end
+            yield start, end, nbytes
+
+
+def _lifetimes(graph: Graph, role: Role, skipped: set[int | None]) -> Iterator[tuple[int, int, int]]:
+    """The times for which the storages that were made for tensors of this role exist."""
+    seen = set(skipped) | {None}
+    for value in graph.values:
+        if value.role == role and value.storage is not None and value.storage not in seen:
+            seen.add(value.storage)
+            maker = None if value.producer is None else graph.ops[value.producer]
+            if maker is None or not maker.view:
+                storage = graph.storages[value.storage]
+                end = len(graph.ops) if storage.freed is None else storage.freed
+                yield value.producer or 0, end, storage.nbytes or 0
+
+
+def _course(spans: Iterable[tuple[int, int, int]], count: int) -> list[int]:
+    changes = [0] * (count + 1)
+    for start, end, nbytes in spans:
+        changes[start] += nbytes
+        changes[max(start, min(end, count))] -= nbytes
+    return list(itertools.accumulate(changes[:count]))

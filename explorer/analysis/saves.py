@@ -1,0 +1,78 @@
+"""What autograd holds for backward: what it was seen to, and what its opaque nodes must hold by their rules."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from explorer.graph.model import Graph, Need, Op, Rule, Save
+
+# These nodes wrap an operator's own formula. Any other opaque node may stand for something else altogether.
+_WRAPPERS = ("CopySlices", "Foreach")
+
+
+class Held(NamedTuple):
+    """The `saves` in running order, and the operators whose saves are `unknown`."""
+
+    saves: tuple[Save, ...]
+    unknown: tuple[int, ...]
+
+
+def was_run(graph: Graph) -> bool:
+    """Whether autograd could be watched. A program read from a file never ran."""
+    return graph.origin in ("run", "meta")
+
+
+def is_differentiable(op: Op) -> bool:
+    """Whether the operator made an autograd node of its own."""
+    return op.node is not None and op.grad_mode == "on" and op.phase in ("forward", "recompute") and not op.internal
+
+
+def applies(graph: Graph, op: Op, need: Need) -> bool:
+    """Whether this run of the operator computes a gradient that reads the operand."""
+    return not need.only_for or any(
+        name in need.only_for and graph.values[value].stop_gradient is False
+        for name, value in zip(op.operands, op.inputs, strict=True)
+    )
+
+
+def held(graph: Graph) -> Held:
+    """Every save of the graph."""
+    opaque = [index for index, op in enumerate(graph.ops) if op.opaque and op.phase == "forward"]
+    if not opaque:
+        return Held(graph.saves, ())
+    rules = dict(graph.rules)
+    released = {op.forward_op: index + 1 for index, op in enumerate(graph.ops) if op.phase == "backward"}
+    saves, unknown = list(graph.saves), []
+    for index in opaque:
+        op = graph.ops[index]
+        rule = rules.get(op.name) if any(word in (op.node or "") for word in _WRAPPERS) else None
+        implied = list(_implied(graph, index, rule)) if rule else []
+        saves += [Save(index, name, value, released.get(index)) for name, value in implied if value is not None]
+        if rule is None or any(value is None for _, value in implied):
+            unknown.append(index)
+    return Held(tuple(sorted(saves, key=lambda save: save.op)), tuple(unknown))
+
+
+def _implied(graph: Graph, index: int, rule: Rule) -> Iterator[tuple[str, int | None]]:
+    op = graph.ops[index]
+    clones = _clones_before(graph, index)
+    for need in rule.needs:
+        if not applies(graph, op, need):
+            continue
+        if need.side == "output":
+            name = dict(rule.outputs)[need.index]
+            yield from ((name, value) for value, at in zip(op.outputs, op.results, strict=False) if at == need.index)
+            continue
+        name = dict(rule.inputs)[need.index]
+        for argument, value in zip(op.operands, op.inputs, strict=True):
+            if argument == name:
+                yield name, clones.get(value) if value in op.writes else value
+
+
+def _clones_before(graph: Graph, index: int) -> dict[int, int]:
+    """Autograd copies what an in-place operator is about to overwrite, if the gradient needs it."""
+    clones = {}
+    for op in reversed(graph.ops[max(0, index - len(graph.ops[index].writes)) : index]):
+        if op.name != "aten.clone.default" or not op.outputs:
+            break
+        clones[op.inputs[0]] = op.outputs[0]
+    return clones

@@ -1,0 +1,74 @@
+"""The tables about backward: exclusions, memory, checkpoint savings and findings."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+from explorer.analysis import checkpoints
+from explorer.analysis.exclusions import condition, operands
+from explorer.analysis.findings import findings as all_findings
+from explorer.analysis.memory import timeline
+from explorer.graph.model import Graph, Rule
+from explorer.tables.frame import frame
+
+
+def exclusions(graph: Graph) -> pd.DataFrame:
+    """A row for each operand of each differentiable operator or Function call."""
+    columns = {
+        "op_id": "Int64",
+        "op": "string",
+        "side": "string",
+        "index": "Int64",
+        "argument": "string",
+        "tensor": "Int64",
+        "needed": "boolean",
+        "saved": "boolean",
+        "nbytes": "Int64",
+        "reason": "string",
+        "module": "string",
+    }
+    return frame(columns, ((*row[:-1], graph.calls[graph.ops[row.op].call].module) for row in operands(graph)))
+
+
+def checkpoint_savings(graph: Graph) -> pd.DataFrame:
+    """A row for each module, with what checkpointing it would save and cost."""
+    amounts = dict.fromkeys(["bytes_freed", "flops_added", "flops_added_reentrant"], "Int64")
+    return frame({"module": "string", "type": "string", **amounts}, checkpoints.checkpoint_savings(graph))
+
+
+def memory(graph: Graph) -> pd.DataFrame:
+    """Bytes in use along the run, in a few hundred rows at most."""
+    amounts = dict.fromkeys(["parameters", "gradients", "optimizer_state", "saved"], "Int64")
+    return frame({"op": "Int64", "phase": "string", **amounts}, timeline(graph))
+
+
+def findings(graph: Graph) -> pd.DataFrame:
+    """A row for each problem, worst first."""
+    columns = dict.fromkeys(["kind", "severity", "subject", "cause"], "string")
+    columns |= {"op_id": "Int64", "module": "string", "file": "string", "line": "Int64", "message": "string"}
+    rows = []
+    for item in all_findings(graph):
+        place = (None, None) if item.site is None else (graph.sites[item.site].file, graph.sites[item.site].line)
+        rows.append((item.kind, item.severity, item.subject, item.cause, item.op, item.module, *place, item.message))
+    return frame(columns, rows)
+
+
+def exclusion_table(
+    operators: Iterable[tuple[str, Rule | None, tuple[frozenset[int], frozenset[int]] | None]],
+) -> pd.DataFrame:
+    """A row for each operator, from its name, its rule, and its unused inputs and outputs."""
+    columns = {"op": "string", "differentiable": "boolean", "unused_inputs": "object", "unused_outputs": "object"}
+    return frame(
+        columns | {"needs": "string"},
+        (
+            (name, bool(rule.differentiable), *(tuple(sorted(side)) for side in unused), _needs(rule))
+            if rule and unused
+            else (name, None, None, None, None)
+            for name, rule, unused in operators
+        ),
+    )
+
+
+def _needs(rule: Rule) -> str:
+    names = {"input": dict(rule.inputs), "output": dict(rule.outputs)}
+    return "; ".join(f"`{names[need.side][need.index]}`{condition(need)}" for need in rule.needs) or "nothing"
