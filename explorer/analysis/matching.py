@@ -1,0 +1,73 @@
+"""Matches two sequences item by item, so that as little as possible is left over."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+Pairs = list[tuple[int, int]]
+
+_MAX_EDITS = 600  # the search is quadratic in these
+
+
+def match(left: Sequence[_Item], right: Sequence[_Item], traits: Sequence[Callable[[_Item], Hashable]]) -> Pairs:
+    """Positions, in order, of the items that agree in the first trait and, between those, in the later ones.
+
+    >>> match("abcd", "aXCd", [str, str.lower])
+    [(0, 0), (2, 2), (3, 3)]
+    """
+    if not (traits and left and right):
+        return []
+    anchors = common(list(map(traits[0], left)), list(map(traits[0], right)))
+    pairs: Pairs = []
+    x = y = 0
+    for next_x, next_y in [*anchors, (len(left), len(right))]:
+        pairs += [(x + dx, y + dy) for dx, dy in match(left[x:next_x], right[y:next_y], traits[1:])]
+        pairs.append((next_x, next_y))
+        x, y = next_x + 1, next_y + 1
+    return pairs[:-1]
+
+
+def common(left: Sequence[Hashable], right: Sequence[Hashable]) -> Pairs:
+    """The positions of a longest common subsequence. difflib's is not the longest where items repeat, as layers do."""
+    most = min(len(left), len(right))
+    head = next((at for at in range(most) if left[at] != right[at]), most)
+    tail = next((at for at in range(most - head) if left[-1 - at] != right[-1 - at]), most - head)
+    middle = _fewest_edits(left[head : len(left) - tail], right[head : len(right) - tail])
+    return [
+        *((at, at) for at in range(head)),
+        *((head + x, head + y) for x, y in middle),
+        *((len(left) - at, len(right) - at) for at in range(tail, 0, -1)),
+    ]
+
+
+def _fewest_edits(left: Sequence[Hashable], right: Sequence[Hashable]) -> Pairs:
+    """Myers' search. Sequences too unlike for it are matched by position."""
+    if set(left).isdisjoint(right):
+        return []
+    rounds: list[dict[int, int]] = [{1: 0}]  # after each number of edits, the furthest x on each diagonal x - y
+    for edits in range(_MAX_EDITS):
+        furthest: dict[int, int] = {}
+        for diagonal in range(-edits, edits + 1, 2):
+            x, _ = _step(rounds[-1], diagonal)
+            while x < len(left) and x - diagonal < len(right) and left[x] == right[x - diagonal]:
+                x += 1
+            furthest[diagonal] = x
+            if x >= len(left) and x - diagonal >= len(right):
+                return _retrace(rounds, diagonal, x)
+        rounds.append(furthest)
+    return [(at, at) for at, (one, other) in enumerate(zip(left, right, strict=False)) if one == other]
+
+
+def _step(furthest: dict[int, int], diagonal: int) -> tuple[int, int]:
+    """The furthest x at which one edit reaches a diagonal, and the diagonal that it comes from."""
+    by_insertion, by_removal = furthest.get(diagonal + 1, -1), furthest.get(diagonal - 1, -2) + 1
+    return (by_insertion, diagonal + 1) if by_insertion >= by_removal else (by_removal, diagonal - 1)
+
+
+def _retrace(rounds: list[dict[int, int]], diagonal: int, x: int) -> Pairs:
+    pairs: Pairs = []
+    for furthest in reversed(rounds):
+        start, earlier = _step(furthest, diagonal)
+        pairs += [(at, at - diagonal) for at in range(x - 1, start - 1, -1)]
+        diagonal, x = earlier, furthest[earlier]
+    return pairs[::-1]

@@ -1,0 +1,71 @@
+"""The node of the hierarchy, from which levels, details and comparisons are all derived."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from explorer.graph.model import Phase
+from explorer.graph.view import NodeKind
+
+FOLDS: frozenset[NodeKind] = frozenset({"repeat", "group", "range", "plumbing"})
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Box:
+    """A call, an operator, a tensor at the graph's edge, or a fold of several boxes."""
+
+    kind: NodeKind
+    label: str
+    caption: str = ""
+    phase: Phase = "forward"
+    moment: float = 0  # orders it among its siblings
+    site: int | None = None
+    call: int | None = None
+    op: int | None = None  # the one visible operator of a leaf
+    reads: tuple[int, ...] = ()  # the tensors that a leaf without an operator takes
+    value: int | None = None  # the tensor that an input, an output or a gap stands for
+    hidden: tuple[int, ...] = ()  # autograd's own operators, which count here but are not drawn
+    children: list["Box"] = field(default_factory=list)
+    structure: int = 0  # a hash that structurally equal boxes share
+    size: int = 0  # visible operators inside
+    # Set once the tree is complete. It and its descendants are `Hierarchy.boxes[index:end]`.
+    parent: "Box | None" = None
+    key: str = ""
+    index: int = 0
+    end: int = 0
+
+    @property
+    def own_ops(self) -> tuple[int, ...]:
+        """The operators that are in this box and in none of its children."""
+        return self.hidden if self.op is None else (self.op, *self.hidden)
+
+    @property
+    def is_primitive(self) -> bool:
+        """Whether opening it would show only how torch implements one call."""
+        return self.kind not in FOLDS and all(child.kind in ("op", "plumbing") for child in self.children)
+
+    def holds(self, other: "Box") -> bool:
+        """Whether `other` is this box or lies inside it."""
+        return self.index <= other.index < self.end
+
+    def lineage(self) -> Iterator["Box"]:
+        """This box and those around it, innermost first, without the root."""
+        box = self
+        while box.parent is not None:
+            yield box
+            box = box.parent
+
+
+def enclose(kind: NodeKind, label: str, children: list[Box], caption: str = "") -> Box:
+    """A fold around some consecutive siblings."""
+    first = children[0]
+    return Box(
+        kind,
+        label,
+        caption,
+        first.phase,
+        first.moment,
+        first.site,
+        children=children,
+        structure=hash((kind, *(child.structure for child in children))),
+        size=sum(child.size for child in children),
+    )

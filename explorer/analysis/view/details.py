@@ -1,0 +1,219 @@
+"""What the inspector lists for one box."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+from explorer.analysis.exclusions import Operand, operands
+from explorer.analysis.view.box import Box
+from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.nodes import Parameters
+from explorer.analysis.view.wiring import Wire, Wiring, user_level
+from explorer.analysis.view.wording import clip, meta_text, short_op
+from explorer.graph.model import Capture, Site, State, Value
+from explorer.graph.view import Details, Link, Node, Notice, Tensor
+
+MAX_LISTED = 12
+_MAX_LINKS = 6
+_Item = TypeVar("_Item")
+
+
+def path_to(box: Box) -> tuple[Link, ...]:
+    """The boxes around one, outermost first, without the root."""
+    return tuple(Link(outer.key, outer.label) for outer in list(box.lineage())[:0:-1])
+
+
+class Inspector:
+    """Gathers the tensors, source lines and links of any box, in time linear in the box's size."""
+
+    def __init__(self, tree: Hierarchy, wiring: Wiring, parameters: Parameters) -> None:
+        graph = self._graph = tree.graph
+        self._tree, self._wiring, self._parameters = tree, wiring, parameters
+        self._states = {tensor for state in graph.states for tensor in state.values}
+        self._capture_of = {capture.value: index for index, capture in enumerate(graph.captures)}
+        self._operands: dict[int, list[Operand]] = {}
+        for operand in operands(graph):
+            self._operands.setdefault(operand.op, []).append(operand)
+
+    def details(self, box: Box, node: Node, notices: tuple[Notice, ...]) -> Details:
+        """Everything about a box."""
+        omitted: list[tuple[str, int]] = []
+
+        def listed(field: str, items: Sequence[_Item], describe: Callable[[_Item], Tensor]) -> tuple[Tensor, ...]:
+            if len(items) > MAX_LISTED:
+                omitted.append((field, len(items) - MAX_LISTED))
+            return tuple(describe(item) for item in items[:MAX_LISTED])
+
+        graph, wires = self._graph, self._wiring.wires_inside(box)
+        ops = [inner.op for inner in self._tree.inside(box) if inner.op is not None]
+        kept, not_needed = self._for_backward(ops)
+        return Details(
+            node,
+            path_to(box),
+            self._tree.module_of(box),
+            inputs=listed("inputs", self._inputs(box, wires), lambda wire: self._input(box, wire)),
+            outputs=listed("outputs", self._outputs(box, ops), lambda tensor: self._output(box, tensor)),
+            parameters=listed("parameters", [graph.states[at] for at in self._parameters.of(box)], self._state),
+            captures=listed("captures", self._captures(box, wires), self._capture),
+            kept=listed("kept", kept, self._operand),
+            not_needed=listed("not_needed", not_needed, self._operand),
+            attributes=self._attributes(box),
+            sites=self._sites(box),
+            counterpart=self._counterpart(box),
+            notices=notices,
+            omitted=tuple(omitted),
+        )
+
+    def _tensor(self, tensor: int, name: str | None = None, links: tuple[Link, ...] = (), note: str = "") -> Tensor:
+        value = self._graph.values[tensor]
+        name = name or self._wiring.name(tensor)
+        return Tensor(tensor, name, meta_text(value), value.role, value.nbytes, value.stats, links, note)
+
+    def _inputs(self, box: Box, wires: list[Wire]) -> list[Wire]:
+        """One wire for each tensor that comes in, a module's arguments first. Its parameters are listed apart."""
+        coming: dict[int, Wire] = {}
+        if box.call is not None and box.phase == "forward":
+            given = (tensor for tensor in self._graph.calls[box.call].inputs if tensor is not None)
+            coming = {tensor: Wire(self._wiring.makers[tensor], box, tensor, "data") for tensor in given}
+        for wire in wires:
+            outside = wire.source is None or not box.holds(wire.source)
+            if outside and (wire.tensor not in self._states or box.kind == "op"):
+                coming.setdefault(wire.tensor, wire)
+        if box.kind == "root":
+            return [
+                Wire(inner, box, inner.value, "data") for inner in self._terminals("input") if inner.value is not None
+            ]
+        return sorted(coming.values(), key=lambda wire: wire.kind == "saved")
+
+    def _terminals(self, kind: str) -> list[Box]:
+        return [box for box in self._tree.boxes if box.kind == kind]
+
+    def _input(self, box: Box, wire: Wire) -> Tensor:
+        links = () if wire.source is None else (_link(_seen_from(box, wire.source)),)
+        notes = (wire.argument if wire.target is box else "", "" if wire.kind == "data" else wire.kind)
+        return self._tensor(wire.tensor, links=links, note=", ".join(note for note in notes if note))
+
+    def _outputs(self, box: Box, ops: list[int]) -> list[int]:
+        """What a box returned, what is read beyond it or left in a variable, or failing those its last result."""
+        graph, wiring = self._graph, self._wiring
+        if box.value is not None:
+            return [box.value]
+        if box.kind == "op":
+            return list(graph.ops[ops[0]].outputs)
+        going: list[int] = []
+        if box.call is not None and box.phase == "forward":
+            going += [tensor for tensor in graph.calls[box.call].outputs if tensor is not None]
+        going += [
+            tensor
+            for op in ops
+            for tensor in graph.ops[op].outputs
+            if wiring.variable(tensor)
+            or any(wire.kind != "saved" and not box.holds(wire.target) for wire in wiring.readers.get(tensor, ()))
+        ]
+        return list(dict.fromkeys(going or (graph.ops[max(ops)].outputs if ops else ())))
+
+    def _output(self, box: Box, tensor: int) -> Tensor:
+        links: dict[Box, None] = {}
+        for wire in self._wiring.readers.get(tensor, ()):
+            if not box.holds(wire.target):
+                links[_seen_from(box, wire.target)] = None
+                if len(links) == _MAX_LINKS:
+                    break
+        return self._tensor(tensor, links=tuple(map(_link, links)))
+
+    def _state(self, state: State) -> Tensor:
+        """A parameter or buffer, with links to where its gradient was made and where it was last updated."""
+        makers = self._wiring.makers
+        ends = {"gradient": state.gradient, "update": state.values[-1] if len(state.values) > 1 else None}
+        links = tuple(
+            Link(user_level(maker).key, label)
+            for label, tensor in ends.items()
+            if tensor is not None and (maker := makers[tensor]) is not None
+        )
+        notes = (f"tied to {', '.join(state.tied_to)}" if state.tied_to else "", "" if state.values else "not used")
+        first = state.values[0] if state.values else None
+        meta = meta_text(Value(state.shape, state.dtype, state.stop_gradient, state.device))
+        stats = None if first is None else self._graph.values[first].stats
+        return Tensor(first, state.name, meta, state.role, state.nbytes, stats, links, "; ".join(filter(None, notes)))
+
+    def _captures(self, box: Box, wires: list[Wire]) -> list[Capture]:
+        """In order of first use, except that a model's many parameters come after the rest."""
+        captures = self._graph.captures
+        used = {wire.tensor for wire in wires} | ({box.value} if box.kind == "input" else set())
+        found = sorted(self._capture_of[tensor] for tensor in used if tensor in self._capture_of)
+        chosen = captures if box.kind == "root" else [captures[index] for index in found]
+        return sorted(chosen, key=lambda capture: capture.role in ("parameter", "buffer", "optimizer_state"))
+
+    def _capture(self, capture: Capture) -> Tensor:
+        note = f"defined in {capture.defined_in}" if capture.defined_in else "" if capture.by_ref else "has no name"
+        if capture.value is None:
+            return Tensor(None, capture.name, capture.text or "", capture.role, note=note)
+        return self._tensor(capture.value, capture.name, note=note)
+
+    def _for_backward(self, ops: list[int]) -> tuple[list[Operand], list[Operand]]:
+        """What backward keeps, largest first, and the operands that none of these operators' gradients read."""
+        found = [operand for op in ops for operand in self._operands.get(op, ()) if operand.value is not None]
+        kept = {operand.value: operand for operand in found if operand.saved}
+        spare = {operand.value: operand for operand in found if operand.needed is False and operand.value not in kept}
+        by_size = sorted(kept.values(), key=lambda operand: -(operand.nbytes or 0))
+        return by_size, list(spare.values())
+
+    def _operand(self, operand: Operand) -> Tensor:
+        assert operand.value is not None
+        name = f"{operand.argument} of {short_op(self._graph.ops[operand.op].name)}"
+        return self._tensor(operand.value, name, note=operand.reason)
+
+    def _attributes(self, box: Box) -> tuple[tuple[str, str], ...]:
+        if box.op is None:
+            return ()
+        op = self._graph.ops[box.op]
+        modes = {"no_grad": "no_grad", "inference": "inference_mode"} if op.phase == "forward" else {}
+        facts = {"operator": op.name, "op id": str(box.op), "autograd node": op.node, "under": modes.get(op.grad_mode)}
+        return (
+            *((name, text) for name, text in facts.items() if text),
+            *((name, clip(text, 200)) for name, text in op.attributes),
+        )
+
+    def _sites(self, box: Box) -> tuple[Site, ...]:
+        graph, last = self._graph, self._tree.boxes[box.end - 1]
+        sites = [box.site]
+        if last.op is not None and box.kind != "root":
+            op = graph.ops[last.op]
+            if op.forward_op is not None and box.kind == "op":
+                op = graph.ops[op.forward_op]  # a gradient has no source but the line that it differentiates
+                sites = [op.site]
+            if box.is_primitive:
+                sites.append(op.user_site)
+        return tuple(graph.sites[site] for site in dict.fromkeys(sites) if site is not None)
+
+    @cached_property
+    def _mirrors(self) -> tuple[Mapping[int, int], Mapping[int, int]]:
+        """The first backward call of each forward call, and likewise for operators."""
+        graph = self._graph
+        calls = _firsts((call.forward_call, at) for at, call in enumerate(graph.calls) if call.phase == "backward")
+        return calls, _firsts((op.forward_op, at) for at, op in enumerate(graph.ops) if not op.internal)
+
+    def _counterpart(self, box: Box) -> Link | None:
+        tree, (calls, first_ops) = self._tree, self._mirrors
+        if box.call is not None:
+            call = self._graph.calls[box.call].forward_call if box.phase == "backward" else calls.get(box.call)
+            if call is not None and tree.of_call[call].kind != "root":
+                return _link(tree.of_call[call])
+        if box.op is not None:
+            op = self._graph.ops[box.op].forward_op if box.phase == "backward" else first_ops.get(box.op)
+            return None if op is None else _link(tree.of_op[op])
+        return None
+
+
+def _firsts(pairs: Iterable[tuple[int | None, int]]) -> dict[int, int]:
+    return {key: value for key, value in reversed(list(pairs)) if key is not None}
+
+
+def _link(box: Box) -> Link:
+    return Link(box.key, box.label if box.phase == "forward" else f"{box.label} ({box.phase})")
+
+
+def _seen_from(box: Box, other: Box) -> Box:
+    """The box to go to for a leaf elsewhere: the call that the user wrote, unless both are parts of that call."""
+    call = user_level(other)
+    return other if call.holds(box) else call

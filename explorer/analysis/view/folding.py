@@ -1,0 +1,104 @@
+"""Folds repeated siblings into one box, and splits levels that are too large to lay out."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from explorer.analysis.view.box import Box, enclose
+from explorer.analysis.view.periods import Run, shortest_runs
+from explorer.analysis.view.wording import TIMES, clip, plural
+from explorer.graph.model import Site
+
+MAX_CHILDREN = 100
+_MANY_TIMES = 4
+_MANY_OPS = 16
+
+
+def fold_repeats(boxes: list[Box], sites: Sequence[Site]) -> list[Box]:
+    """The siblings with each run of equal ones replaced by a repeat. Inner loops fold before outer ones."""
+    while runs := shortest_runs([box.structure for box in boxes], partial(_choose, boxes, sites)):
+        folded: list[Box] = []
+        done = 0
+        for run in runs:
+            folded += boxes[done : run.start]
+            folded.append(_repeat([boxes[at : at + run.period] for at in range(run.start, run.stop, run.period)]))
+            done = run.stop
+        boxes = folded + boxes[done:]
+    return boxes
+
+
+def split_into_ranges(boxes: list[Box]) -> list[Box]:
+    """At most `MAX_CHILDREN` boxes that hold all of these."""
+    while len(boxes) > MAX_CHILDREN:
+        parts = _parts(boxes, min(math.isqrt(len(boxes)) * 2, MAX_CHILDREN))
+        boxes = [enclose("range", _span(part), part, plural(len(part), "box")) for part in parts]
+    return boxes
+
+
+def _parts(boxes: list[Box], most: int) -> list[list[Box]]:
+    count = math.ceil(len(boxes) / most)
+    return [boxes[len(boxes) * part // count : len(boxes) * (part + 1) // count] for part in range(count)]
+
+
+def _choose(boxes: list[Box], sites: Sequence[Site], run: Run, slack: int) -> Run | None:
+    if not _worth_folding(boxes[run.start : run.start + run.period], run.times):
+        return None
+
+    def lines_back(start: int) -> int:
+        first, last = boxes[start].site, boxes[start + run.period - 1].site
+        if first is None or last is None or sites[first].file != sites[last].file:
+            return 0
+        return max(sites[last].line - sites[first].line, 0)
+
+    # A loop whose first pass differs can be cut at several places. Its body begins where the source jumps back.
+    return run._replace(start=max(range(run.start, run.start + slack + 1), key=lines_back))
+
+
+def _worth_folding(member: list[Box], times: int) -> bool:
+    """Two or three small things in a row read better than a box around them."""
+    if times >= _MANY_TIMES or sum(box.size for box in member) >= _MANY_OPS:
+        return True
+    return any(box.kind == "module" and (times > 2 or not box.is_primitive) for box in member)
+
+
+def _repeat(members: list[list[Box]]) -> Box:
+    first = members[0]
+    if len(first) == 1:
+        boxes = [box for (box,) in members]
+        name = _stem(first[0])
+        caption = first[0].caption if name != first[0].caption else _span(boxes)
+    else:
+        looped = _span(first) == _span(members[1])
+        boxes = [
+            enclose("group", f"iteration {number}" if looped else _span(member), member)
+            for number, member in enumerate(members, 1)
+        ]
+        name, caption = _name_of_body(first, looped)
+    while len(boxes) > MAX_CHILDREN:
+        boxes = [enclose("repeat", _span(part), part) for part in _parts(boxes, MAX_CHILDREN)]
+    return enclose("repeat", f"{name} {TIMES}{len(members):,}", boxes, caption)
+
+
+def _stem(box: Box) -> str:
+    """`h` for `h.3`, and the class for a module that has only a number."""
+    if box.kind != "module":
+        return box.label
+    return box.label.rstrip("0123456789").rstrip("._") or box.caption
+
+
+def _name_of_body(body: list[Box], looped: bool) -> tuple[str, str]:
+    """A label and a caption for the repeat of these boxes."""
+    if any(box.phase == "optimizer" for box in body) and body[0].phase != "optimizer":
+        return "training step", ""
+    modules = [box for box in body if box.kind == "module"]
+    names = clip(", ".join(dict.fromkeys(box.label if looped else _stem(box) for box in modules or body)))
+    return ("loop", names) if looped else (names, "")
+
+
+def _span(boxes: list[Box]) -> str:
+    first, last = boxes[0], boxes[-1]
+    while first.kind == "range":
+        first = first.children[0]
+    while last.kind == "range":
+        last = last.children[-1]
+    return f"{clip(first.label, 24)} to {clip(last.label, 24)}"

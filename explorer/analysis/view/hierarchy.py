@@ -1,0 +1,202 @@
+"""Turns a graph's call tree into the tree of boxes that is drawn."""
+
+import re
+from operator import attrgetter
+
+from explorer.analysis.view.box import Box, enclose
+from explorer.analysis.view.folding import fold_repeats, split_into_ranges
+from explorer.analysis.view.keys import assign_keys
+from explorer.analysis.view.plumbing import Plumbing
+from explorer.analysis.view.wording import clip, meta_text, plural, short_op
+from explorer.graph.flow import enclosing_calls
+from explorer.graph.model import Call, Gap, Graph
+
+_FEW = 6  # a statement with no more children than this is not worth a box, nor are they worth folding as plumbing
+_MAX_INPUTS = 8
+_MAX_OUTPUTS = 4
+_NUMBER = re.compile(r"\d+")
+_GAP_CAPTIONS = {
+    "thread": "another thread",
+    "numpy": "through NumPy",
+    "python": "through Python",
+    "kernel": "outside the dispatcher",
+}
+
+
+class Hierarchy:
+    """Every box of a graph, and the way to each from a key, an operator or a call."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.root = _Builder(graph).build()
+        self.boxes = _number(self.root)  # each before its children
+        self.by_key = assign_keys(graph, self.boxes)
+        self.of_op = [self.root] * len(graph.ops)
+        for box in self.boxes:
+            for op in box.own_ops:
+                self.of_op[op] = box
+        own = {box.call: box for box in self.boxes if box.call is not None}
+        self.of_call: list[Box] = []  # a call without a box of its own is found in the one around it
+        for index, call in enumerate(graph.calls):
+            self.of_call.append(own.get(index) or self.of_call[call.parent or 0])
+
+    def inside(self, box: Box) -> list[Box]:
+        """A box and all its descendants."""
+        return self.boxes[box.index : box.end]
+
+    def module_of(self, box: Box) -> str | None:
+        """The path of the module that a box is, or ran in."""
+        calls = (outer.call for outer in box.lineage() if outer.call is not None)
+        return self.graph.calls[next(calls, 0)].module
+
+
+def without_numbers(name: str) -> str:
+    """What `h.3` and `h.4` have in common."""
+    return _NUMBER.sub("0", name)
+
+
+class _Builder:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._plumbing = Plumbing(graph)
+        self._children: list[list[Box]] = [[] for _ in graph.calls]
+        self._hidden: list[list[int]] = [[] for _ in graph.calls]
+        self._failed_calls = set(enclosing_calls(graph, graph.failure.call)) if graph.failure else set()
+        # Without a failing operator, the call itself has to be there to be pointed at.
+        self._blamed = graph.failure.call if graph.failure and graph.failure.op is None else None
+
+    def build(self) -> Box:
+        graph = self._graph
+        self._place_ops()
+        for gap in graph.gaps:
+            self._place_gap(gap)
+        for index in range(len(graph.calls) - 1, 0, -1):  # children before parents
+            self._close(index)
+        body = self._children[0]
+        if len(body) == 1 and body[0].kind == "statement" and body[0].call != self._blamed:
+            self._hidden[0] += body[0].hidden
+            body = body[0].children
+        body = split_into_ranges(fold_repeats(sorted(body, key=attrgetter("moment")), graph.sites))
+        children = [*_inputs(graph), *body, *_outputs(graph)]
+        return Box(
+            "root", graph.name, call=0, hidden=tuple(self._hidden[0]), children=children, size=sum(b.size for b in body)
+        )
+
+    def _place_ops(self) -> None:
+        values = self._graph.values
+        failed = self._graph.failure.op if self._graph.failure else None
+        for index, op in enumerate(self._graph.ops):
+            if op.internal and index != failed:
+                self._hidden[op.call].append(index)
+                continue
+            # Layers of different widths are different, while one layer on a growing input is the same.
+            weights = [values[tensor].shape for tensor in op.inputs if values[tensor].role == "parameter"]
+            structure = hash((op.name, *weights))
+            leaf = Box("op", short_op(op.name), "", op.phase, index, op.site, op=index, structure=structure, size=1)
+            self._children[op.call].append(leaf)
+
+    def _place_gap(self, gap: Gap) -> None:
+        """Puts it between its sources and its reader, in the innermost call that saw both."""
+        calls, reader = self._graph.calls, self._graph.ops[gap.op]
+        made = max((self._graph.values[source].producer or 0 for source in gap.sources), default=gap.op)
+        home, moment = reader.call, gap.op
+        while (parent := calls[home].parent) is not None and (calls[home].start > made or calls[home].kind == "call"):
+            home, moment = parent, calls[home].start
+        box = Box("gap", "not observed", _GAP_CAPTIONS[gap.cause], reader.phase, moment - 0.5, reader.site)
+        box.reads, box.value, box.structure = gap.sources, gap.value, hash(gap.cause)
+        self._children[home].append(box)
+
+    def _close(self, index: int) -> None:
+        """Hands a call's box, or else its contents, to its parent."""
+        call, children = self._graph.calls[index], self._children[index]
+        parent = call.parent or 0
+        if len(children) > 1:
+            children = self._arrange(call, children)
+        if index != self._blamed and (not children or (call.kind == "statement" and len(children) <= _FEW)):
+            self._children[parent] += children
+            self._hidden[parent] += self._hidden[index]
+        else:
+            self._children[parent].append(self._box(index, children))
+
+    def _arrange(self, call: Call, children: list[Box]) -> list[Box]:
+        children.sort(key=attrgetter("moment"))
+        if call.kind != "statement" and len(children) > _FEW:
+            children = self._plumbing.fold(children)
+        return split_into_ranges(fold_repeats(children, self._graph.sites))
+
+    def _box(self, index: int, children: list[Box]) -> Box:
+        call = self._graph.calls[index]
+        label, caption = self._title(call)
+        box = Box(call.kind, label, caption, call.phase, call.start, call.site, index, children=children)
+        box.hidden = tuple(self._hidden[index])
+        if children:
+            box.moment, box.size = children[0].moment, sum(child.size for child in children)
+        else:
+            box.reads = tuple(tensor for tensor in call.inputs if tensor is not None)
+        name = without_numbers(label) if call.kind in ("module", "update") else label
+        box.structure = hash((name, caption, index in self._failed_calls, *[child.structure for child in children]))
+        if len(children) == 1 and _says_nothing_more(box, only := children[0]):
+            box.op, box.children, box.hidden = only.op, only.children, box.hidden + only.hidden
+        return box
+
+    def _title(self, call: Call) -> tuple[str, str]:
+        if call.kind != "module" or not call.module:
+            return clip(call.name, 48), "autograd.Function" if call.kind == "function" else ""
+        around = self._graph.calls[call.parent or 0].module
+        label = call.module.removeprefix(f"{around}.") if around else call.module
+        return label, "" if label == call.name else call.name
+
+
+def _says_nothing_more(box: Box, only_child: Box) -> bool:
+    return only_child.kind == "op" or (only_child.kind == "call" and box.kind in ("module", "function", "update"))
+
+
+def _inputs(graph: Graph) -> list[Box]:
+    unseen = {gap.value for gap in graph.gaps}
+    boxes = [
+        _terminal(graph, Box("input", clip(capture.name)), capture.value)
+        for capture in graph.captures
+        if capture.role in ("input", "activation") and capture.value is not None and capture.value not in unseen
+    ]
+    if len(boxes) <= _MAX_INPUTS:
+        return boxes
+    return [enclose("range", plural(len(boxes), "input"), split_into_ranges(boxes))]
+
+
+def _outputs(graph: Graph) -> list[Box]:
+    """The results that were left in variables. A training step has none: it ends in its backward or its update."""
+    if any(op.phase != "forward" for op in graph.ops):
+        return []
+    read = {tensor for op in graph.ops if not op.internal for tensor in op.inputs}
+    results: dict[int, str] = {}
+    for name, tensor in graph.variables:
+        # What is read again is an intermediate result, and its name labels an edge.
+        if graph.values[tensor].producer is not None and (tensor not in read or graph.origin != "run"):
+            results.setdefault(tensor, name)
+    plainest = sorted(results, key=lambda tensor: results[tensor].count(".") + results[tensor].count("["))
+    if len(plainest) > _MAX_OUTPUTS:  # a cache or a list of states; the inspector lists those
+        plainest = [tensor for tensor in plainest if "[" not in results[tensor]] or plainest
+    return [
+        _terminal(graph, Box("output", clip(results[tensor]), reads=(tensor,)), tensor)
+        for tensor in plainest[:_MAX_OUTPUTS]
+    ]
+
+
+def _terminal(graph: Graph, box: Box, tensor: int) -> Box:
+    box.value, box.caption, box.structure = tensor, meta_text(graph.values[tensor]), hash((box.kind, box.label))
+    return box
+
+
+def _number(root: Box) -> list[Box]:
+    boxes: list[Box] = []
+    stack = [root]
+    while stack:
+        box = stack.pop()
+        box.index = len(boxes)
+        boxes.append(box)
+        for child in reversed(box.children):
+            child.parent = box
+            stack.append(child)
+    for box in reversed(boxes):
+        box.end = box.children[-1].end if box.children else box.index + 1
+    return boxes

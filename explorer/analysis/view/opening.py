@@ -1,0 +1,51 @@
+"""Chooses the first view: the problem if there is one, and otherwise the main module with one repeated block."""
+
+from explorer.analysis.view.box import Box
+from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.wiring import user_level
+
+_MAX_SHOWN = 28  # boxes; about what stays readable in a notebook's output
+
+
+def failed_box(tree: Hierarchy) -> Box | None:
+    """The innermost box that the exception came from."""
+    failure = tree.graph.failure
+    if failure is None:
+        return None
+    return tree.of_call[failure.call] if failure.op is None else tree.of_op[failure.op]
+
+
+def problem_view(problem: Box) -> tuple[list[Box], Box]:
+    """The boxes to open, outermost first, to show the call that holds a problem, and that call."""
+    call = user_level(problem)
+    return list(call.lineage())[:0:-1], call
+
+
+def main_view(root: Box) -> tuple[list[Box], Box | None]:
+    """The boxes to open, outermost first, and the repeated block among them if there is one."""
+    opened: list[Box] = []
+    box, shown = root, len(root.children)
+    while (inner := _main_child(box)) is not None:
+        # An open repeat shows one member, so it is only worth opening together with that member.
+        path = [inner]
+        while path[-1].kind == "repeat":
+            path.append(path[-1].children[0])
+        box = path[-1]
+        shown += len(box.children) - 1
+        if box.is_primitive or box.kind in ("range", "plumbing") or (opened and shown > _MAX_SHOWN):
+            break
+        opened += path
+        if len(path) > 1 and _holds_layers(path[-2]) and not any(child.kind == "repeat" for child in box.children):
+            return opened, inner
+    return opened, None
+
+
+def _holds_layers(repeat: Box) -> bool:
+    """Whether its members are a model's blocks, rather than passes of a loop that calls one module again."""
+    first, second = repeat.children[:2]
+    return first.kind == "module" and first.label != second.label
+
+
+def _main_child(box: Box) -> Box | None:
+    candidates = [child for child in box.children if child.phase == "forward" and child.children]
+    return max(candidates, key=lambda child: (not child.is_primitive, child.size), default=None)

@@ -1,0 +1,230 @@
+"""The one object through which the viewer, the pictures and the summary read a graph."""
+
+import difflib
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from numbers import Integral
+from typing import Literal
+
+from msgspec.structs import replace
+
+from explorer.analysis.findings import findings
+from explorer.analysis.memory import saved_memory
+from explorer.analysis.view.box import Box
+from explorer.analysis.view.details import Inspector, path_to
+from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.levels import Edges
+from explorer.analysis.view.nodes import Nodes, Totals
+from explorer.analysis.view.notices import to_notices, worst_inside
+from explorer.analysis.view.opening import failed_box, main_view, problem_view
+from explorer.analysis.view.search import Index
+from explorer.analysis.view.wiring import Wiring
+from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
+from explorer.graph.model import Finding, Graph
+from explorer.graph.view import Details, Hit, Level, Node, Overview
+
+
+class View:
+    """A graph as nested boxes. Each part is worked out when it is first asked for.
+
+    >>> import explorer, torch
+    >>> model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
+    >>> with explorer.trace() as step:
+    ...     _ = model(batch)
+    >>> [node.key for node in View(step.graph).level("model").nodes]
+    ['model.0', 'model.1']
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._made: dict[Box, Node] = {}
+
+    @cached_property
+    def tree(self) -> Hierarchy:
+        """All the boxes."""
+        return Hierarchy(self.graph)
+
+    def overview(self, at: str | None = None) -> Overview:
+        """The headline, the findings and the first view; or, in its place, the view that shows the box `at`."""
+        if at is None:
+            return self._overview
+        box = self._box(at)
+        return replace(self._overview, open=tuple(link.key for link in path_to(box)), focus=box.key, selection=box.key)
+
+    def node(self, key: str) -> Node:
+        """A box as its parent shows it."""
+        return self._node(self._box(key))
+
+    def level(self, key: str) -> Level:
+        """The inside of a box; the key "" gives the top level."""
+        box = self._box(key)
+        return Level(box.key, tuple(map(self._node, box.children)), self._edges.inside(box))
+
+    def details(self, key: str) -> Details:
+        """What the inspector shows for a box."""
+        box = self._box(key)
+        node = self._node(box)
+        inside = [(f, at) for f, at in self._findings if box.holds(at or self.tree.root)] if node.severity else []
+        return self._inspector.details(box, node, to_notices(self.graph, inside))
+
+    def result(self, key: str) -> int | None:
+        """The id of the tensor that best stands for what a box made."""
+        return self._nodes.result(self._box(key))
+
+    def locate(self, name: str) -> str:
+        """The key of the box for a key, a module's path, or the name of a variable or a parameter."""
+        if not isinstance(name, str):
+            raise ExplorerTypeError(f"A box is named by a string such as a module's path, not by {name!r}.")
+        if name in self.tree.by_key:
+            return name
+        key = self.key_of_module(name)
+        if key is None and name in self._tensors:
+            key = self.key_of_value(self._tensors[name])
+        if key is None:
+            raise ExplorerValueError(f"This trace has no box or module `{name}`. {self._advice(name)}")
+        return key
+
+    def key_of_op(self, op: int) -> str:
+        """The key of the innermost box that holds an operator."""
+        return self.tree.of_op[op].key
+
+    def key_of_value(self, value: int) -> str | None:
+        """The key of the box that made a tensor or, failing that, of the first that used it."""
+        box = self._wiring.makers[value]
+        if box is None and (readers := self._wiring.readers.get(value)):
+            box = readers[0].target
+        return None if box is None else box.key
+
+    def key_of_module(self, path: str) -> str | None:
+        """The key of a module's first call. A container or a module without operators gives the box around it."""
+        box = self._modules.get(path)
+        return None if box is None else box.key
+
+    def search(self, query: str) -> tuple[Hit, ...]:
+        """The first 200 boxes whose name, operator, shape or dtype have all the query's words, or match a `/regex/`."""
+        return tuple(Hit(box.key, box.label, box.caption, path_to(box)) for box in self._index.find(query))
+
+    def related(self, key: str, direction: Literal["upstream", "downstream"]) -> tuple[str, ...]:
+        """The keys of all the boxes that hold something that this box depends on, or that depends on it."""
+        if direction not in ("upstream", "downstream"):
+            raise ExplorerValueError(f"direction must be 'upstream' or 'downstream', not {direction!r}.")
+        start = self._box(key)
+        marked: set[Box] = set()
+        for leaf in self._wiring.reachable(start, upstream=direction == "upstream"):
+            for box in leaf.lineage():
+                if box in marked or box.holds(start):
+                    break
+                marked.add(box)
+        return tuple(box.key for box in self.tree.boxes if box in marked)
+
+    def overlay(self, amounts: Mapping[int, float] | Mapping[str, float]) -> dict[str, float]:
+        """An amount for each box, from amounts by operator id or by module path.
+
+        A box gets its own amount if it has one, and otherwise the sum of those inside. NaN counts as unknown.
+        """
+        known = {name: float(amount) for name, amount in amounts.items() if math.isfinite(amount)}
+        ids = range(len(self.graph.ops))
+        of_ops = [
+            (int(name), amount) for name, amount in known.items() if isinstance(name, Integral) and int(name) in ids
+        ]
+        if known and not of_ops and self._modules.keys().isdisjoint(known):
+            raise ExplorerValueError(
+                f"`{next(iter(known))}` is neither an operator id nor a module of this trace. "
+                "Index the values like `ops()`, or by the `module` column of `modules()`."
+            )
+        by_op = Totals(self.tree, of_ops)
+        sums: dict[Box, float] = {}
+        for box in reversed(self.tree.boxes):
+            path = self.tree.module_of(box) if box.kind == "module" and box.phase == "forward" else None
+            inside = [sums[child] for child in box.children if child in sums]
+            amount = by_op.of(box) if of_ops else known.get(path or "", sum(inside) if inside else None)
+            if amount is not None:
+                sums[box] = amount
+        return {box.key: amount for box, amount in sums.items()}
+
+    def _box(self, key: str) -> Box:
+        return self.tree.by_key[self.locate(key)]
+
+    def _node(self, box: Box) -> Node:
+        if box not in self._made:
+            self._made[box] = self._nodes.of(box)
+        return self._made[box]
+
+    def _advice(self, name: str) -> str:
+        names = [*self._modules, *self._tensors, *(box.key for box in self.tree.root.children)]
+        near = [known for known in names if known.endswith(f".{name}")][:3] or difflib.get_close_matches(
+            name, names[:5000]
+        )
+        if near:
+            return f"Did you mean {' or '.join(f'`{known}`' for known in dict.fromkeys(near))}?"
+        return "`modules()` lists the modules that ran."
+
+    @cached_property
+    def _overview(self) -> Overview:
+        root = self._node(self.tree.root)
+        notices = to_notices(self.graph, self._findings)
+        alarming = (self.tree.by_key[n.key] for n in notices if n.key and n.severity != "info")
+        problem = failed_box(self.tree) or next(alarming, None)
+        if problem is None or problem is self.tree.root:
+            opened, focus = main_view(self.tree.root)
+            return Overview(root, tuple(box.key for box in opened), focus.key if focus else None, None, notices)
+        opened, call = problem_view(problem)
+        return Overview(root, tuple(box.key for box in opened), call.key, call.key, notices)
+
+    @cached_property
+    def _findings(self) -> list[tuple[Finding, Box | None]]:
+        return [(finding, self._place(finding)) for finding in findings(self.graph)]
+
+    def _place(self, finding: Finding) -> Box | None:
+        if finding.kind == "error" and self.graph.failure is not None:
+            return failed_box(self.tree)
+        if finding.op is not None:
+            return self.tree.of_op[finding.op]
+        path = finding.module or ""
+        while path and path not in self._modules:  # a module that never ran is shown at the nearest that did
+            path = path.rpartition(".")[0]
+        return self._modules.get(path)
+
+    @cached_property
+    def _modules(self) -> dict[str, Box]:
+        found: dict[str, Box] = {}
+        for index, call in enumerate(self.graph.calls):
+            if call.kind == "module" and call.module:
+                found.setdefault(call.module, self.tree.of_call[index])
+        for path, box in list(found.items()):
+            # A ModuleList is never called. The repeat of its members stands for it, or else the box around them.
+            while (path := path.rpartition(".")[0]) and path not in found:
+                found[path] = box.parent or box
+        return found
+
+    @cached_property
+    def _tensors(self) -> dict[str, int]:
+        graph = self.graph
+        named = {capture.name: capture.value for capture in graph.captures if capture.value is not None}
+        named.update(
+            (name, state.values[0]) for state in graph.states if state.values for name in (state.name, *state.tied_to)
+        )
+        return named | dict(graph.variables)
+
+    @cached_property
+    def _wiring(self) -> Wiring:
+        return Wiring(self.tree)
+
+    @cached_property
+    def _edges(self) -> Edges:
+        return Edges(self.tree, self._wiring)
+
+    @cached_property
+    def _nodes(self) -> Nodes:
+        memory = saved_memory(self.graph)
+        saved = None if memory.peak is None else memory.by_op
+        return Nodes(self.tree, saved, worst_inside(self._findings), failed_box(self.tree))
+
+    @cached_property
+    def _inspector(self) -> Inspector:
+        return Inspector(self.tree, self._wiring, self._nodes.parameters)
+
+    @cached_property
+    def _index(self) -> Index:
+        return Index(self.tree)

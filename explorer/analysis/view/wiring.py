@@ -1,0 +1,108 @@
+"""Which leaf hands which tensor to which."""
+
+from typing import NamedTuple
+
+from explorer.analysis.view.box import Box
+from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.wording import short_op
+from explorer.graph.flow import EdgeKind, uses
+
+
+class Wire(NamedTuple):
+    """One use of a tensor. It has no `source` if it came from outside and has no box, as a parameter has none."""
+
+    source: Box | None
+    target: Box
+    tensor: int
+    kind: EdgeKind
+    argument: str = ""
+
+
+class Wiring:
+    """The wires of a hierarchy. They pass through the operators by which autograd stores and fetches tensors."""
+
+    def __init__(self, tree: Hierarchy) -> None:
+        graph = tree.graph
+        self._tree = tree
+        self._variables = {tensor: name for name, tensor in reversed(graph.variables)}
+        self._captures = {capture.value: capture.name for capture in graph.captures}
+        self._gradients = {state.gradient: f"{state.name}.grad" for state in graph.states}
+        self._originals: dict[int, int] = {}
+        for op in graph.ops:
+            if op.internal and op.inputs:
+                self._originals.update(dict.fromkeys(op.outputs, self.original(op.inputs[0])))
+        self.makers = [None if value.producer is None else tree.of_op[value.producer] for value in graph.values]
+        for box in tree.boxes:
+            if box.value is not None and box.kind != "output":
+                self.makers[box.value] = box
+        self.into: list[list[Wire]] = [[] for _ in tree.boxes]  # by the target's index
+        self.readers: dict[int, list[Wire]] = {}  # by tensor
+        self._connect()
+
+    def _connect(self) -> None:
+        graph, of_op = self._tree.graph, self._tree.of_op
+        for use in uses(graph):
+            target = of_op[use.target]
+            if target.op == use.target:
+                tensor, kind = self.original(use.tensor), use.kind
+                if tensor != use.tensor and target.phase == "backward" and graph.values[tensor].role != "gradient":
+                    kind = "saved"
+                self._add(target, tensor, kind, use.argument)
+        for box in self._tree.boxes:
+            for tensor in box.reads:
+                self._add(box, self.original(tensor), "data", "")
+
+    def _add(self, target: Box, tensor: int, kind: EdgeKind, argument: str) -> None:
+        wire = Wire(self.makers[tensor], target, tensor, kind, argument)
+        self.into[target.index].append(wire)
+        self.readers.setdefault(tensor, []).append(wire)
+
+    def original(self, tensor: int) -> int:
+        """The tensor itself, or the one that it is autograd's stored copy of."""
+        return self._originals.get(tensor, tensor)
+
+    def wires_inside(self, box: Box) -> list[Wire]:
+        """The wires that end in a box."""
+        return [wire for wires in self.into[box.index : box.end] for wire in wires]
+
+    def reachable(self, start: Box, *, upstream: bool) -> set[Box]:
+        """The leaves outside a box that feed it, or that it feeds, however indirectly."""
+        next_to: dict[Box, list[Box]] = {}
+        for wire in self.wires_inside(self._tree.root):
+            if wire.source is not None:
+                near, far = (wire.target, wire.source) if upstream else (wire.source, wire.target)
+                next_to.setdefault(near, []).append(far)
+        frontier, found = self._tree.inside(start), set()
+        while frontier:
+            for leaf in next_to.get(frontier.pop(), ()):
+                if leaf not in found and not start.holds(leaf):
+                    found.add(leaf)
+                    frontier.append(leaf)
+        return found
+
+    def variable(self, tensor: int) -> str | None:
+        """The variable in which the code left a tensor."""
+        return self._variables.get(tensor)
+
+    def name(self, tensor: int) -> str:
+        """The user's name for a tensor, or else the label of the call that made it."""
+        value = self._tree.graph.values[tensor]
+        name = self._variables.get(tensor) or value.name or self._captures.get(tensor) or self._gradients.get(tensor)
+        if name:
+            return name
+        maker = self.makers[tensor]
+        if maker is None:
+            return value.role
+        call = user_level(maker)
+        if call.phase == "forward" or value.producer is None:
+            return call.label
+        return short_op(self._tree.graph.ops[value.producer].name)
+
+
+def user_level(box: Box) -> Box:
+    """The call that the user wrote, for an operator that is only a part of one."""
+    if box.kind == "op":
+        for outer in box.lineage():
+            if outer.kind in ("call", "module", "function", "update"):
+                return outer if outer.is_primitive else box
+    return box

@@ -1,0 +1,97 @@
+"""Numbers, shapes and names as people read them."""
+
+from functools import lru_cache
+
+from explorer.graph.model import Shape, Value
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def clip(text: str, width: int = 40) -> str:
+    """One line of at most `width` characters.
+
+    >>> clip("for batch in loader:\\n    step(batch)", 16)
+    'for batch in lo…'
+    """
+    text = " ".join(text.split())
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def plural(count: int, noun: str) -> str:
+    """A count with its noun.
+
+    >>> plural(1, "op"), plural(1200, "box")
+    ('1 op', '1,200 boxes')
+    """
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("x") else "s")
+
+
+@lru_cache(maxsize=4096)
+def short_op(name: str) -> str:
+    """An operator's name without its namespace and overload.
+
+    >>> short_op("aten.addmm.default"), short_op("aten::relu")
+    ('addmm', 'relu')
+    """
+    parts = name.replace("::", ".").split(".")
+    return parts[1] if len(parts) > 1 else name
+
+
+@lru_cache(maxsize=4096)
+def shape_text(shape: Shape | None) -> str:
+    """A shape, with `?` for what is unknown.
+
+    >>> shape_text((8, "seq", None)), shape_text(None)
+    ('[8, seq, ?]', '[…]')
+    """
+    return "[…]" if shape is None else "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
+
+
+def meta_text(value: Value) -> str:
+    """`float32[8, 128] grad`, or the type of what is not a tensor."""
+    if value.shape is None and value.dtype is None:
+        return value.type or "unknown"
+    parts = (
+        (value.dtype or "") + shape_text(value.shape),
+        value.stop_gradient is False and "grad",
+        value.device != "cpu" and value.device,
+        value.layout != "strided" and value.layout,
+        value.type != "Tensor" and value.type,
+        value.placement,
+    )
+    return " ".join(part for part in parts if part)
+
+
+def bytes_text(count: float) -> str:
+    """A size in binary units.
+
+    >>> bytes_text(512), bytes_text(37.2 * 2**20)
+    ('512 B', '37.2 MiB')
+    """
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def count_text(count: float) -> str:
+    """A large number to three digits.
+
+    >>> count_text(81_912_576), count_text(46), count_text(999_999)
+    ('81.9 M', '46', '1 M')
+    """
+    return _scaled(count, 1000, ("", "K", "M", "G", "T", "P")).rstrip()
+
+
+def seconds_text(seconds: float) -> str:
+    """A duration to three digits.
+
+    >>> seconds_text(0.01234)
+    '12.3 ms'
+    """
+    return _scaled(seconds * 1e6, 1000, ("µs", "ms", "s"))
+
+
+def _scaled(amount: float, step: int, units: tuple[str, ...]) -> str:
+    power = 0
+    while round(amount) >= step and power < len(units) - 1:
+        amount /= step
+        power += 1
+    return f"{amount:.3g} {units[power]}" if amount < 100 else f"{amount:,.0f} {units[power]}"

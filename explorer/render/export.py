@@ -1,0 +1,78 @@
+"""Writes a trace as a page or a picture."""
+
+import html
+import re
+from collections.abc import Iterable
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+
+from explorer.analysis.view import View
+from explorer.graph.errors import ExplorerError, ExplorerValueError
+from explorer.graph.file import without_source, write_atomically
+from explorer.graph.view import Contrast, Snapshot, Table
+from explorer.render.picture import draw, svg, to_graphviz
+from explorer.render.snapshot import pack, snapshot
+
+SUFFIXES = (".html", ".svg", ".png", ".pdf", ".dot")
+
+# Nothing may be fetched, whatever the names in a trace hold.
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' 'wasm-unsafe-eval' blob:; worker-src blob:; "
+    "style-src 'unsafe-inline'; img-src blob: data:; connect-src blob: data:"
+)
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>html, body, #explorer {{ height: 100%; margin: 0; }}</style>
+</head>
+<body>
+<noscript>This page draws the graph with JavaScript, which is turned off.</noscript>
+<div id="explorer"></div>
+<script type="application/json" id="explorer-data">"{packed}"</script>
+<script>{script}</script>
+</body>
+</html>
+"""
+
+
+def export(
+    view: View, path: str | PathLike[str], *, source: bool = True, tables: Iterable[tuple[str, Table]] = ()
+) -> None:
+    """Writes the file that the suffix names. With `source=False` it holds no source text."""
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise ExplorerValueError(
+            f"Cannot tell what to write to `{path.name}`. End it in .explorer.json, {', '.join(SUFFIXES)}."
+        )
+    if not source:
+        view = View(without_source(view.graph))
+    if suffix == ".html":
+        content = page(snapshot(view, budget=None, tables=tables), view.graph.name).encode()
+    elif suffix == ".dot":
+        content = to_graphviz(view).source.encode()
+    elif suffix == ".svg":
+        content = svg(view).encode()
+    else:
+        content = draw(view, "png" if suffix == ".png" else "pdf")
+    write_atomically(path, content)
+
+
+def page(content: Snapshot | Contrast, title: str) -> str:
+    """One HTML document that holds the viewer and what it shows."""
+    try:
+        script = (files("explorer") / "static" / "page.js").read_text(encoding="utf-8")
+    except FileNotFoundError:
+        raise ExplorerError(
+            "The viewer's script is missing from this installation. Install the package again."
+        ) from None
+    # Either sequence would change where the browser takes the script to end. In JavaScript they occur only in
+    # strings and regular expressions, where the escape means the same character.
+    script = re.sub(r"<(?=/script|!--)", r"\\x3C", script, flags=re.IGNORECASE)
+    return _PAGE.format(policy=_POLICY, title=html.escape(title), packed=pack(content), script=script)

@@ -1,0 +1,32 @@
+"""The table of what differs between two traces."""
+
+import pandas as pd
+
+from explorer.analysis.comparison import Diff, Row
+from explorer.tables.frame import frame
+
+_FACTS = {"shape": "object", "dtype": "string", "parameters": "Int64", "saved_bytes": "Int64", "seconds": "Float64"}
+_COLUMNS = {
+    **dict.fromkeys(("change", "name", "module", "type", "phase", "note", "key_a", "key_b"), "string"),
+    **{f"{fact}_{side}": dtype for fact, dtype in _FACTS.items() for side in "ab"},
+}
+
+
+def differences(diff: Diff) -> pd.DataFrame:
+    """A row per added, removed or changed box, in running order."""
+    return frame(_COLUMNS, map(_cells, diff.rows))
+
+
+def _cells(row: Row) -> tuple[object, ...]:
+    difference, phase, left, right = row
+    return (
+        difference.change,
+        difference.label,
+        right.module or left.module,
+        right.type or left.type,
+        phase,
+        difference.note or None,
+        difference.left,
+        difference.right,
+        *(getattr(side, fact) for fact in _FACTS for side in (left, right)),
+    )
