@@ -2,6 +2,7 @@
 // Name some of the targets to build only those: `node build.mjs viewer page`.
 
 import { execFileSync } from "node:child_process";
+import { rmSync } from "node:fs";
 import { createRequire } from "node:module";
 import path from "node:path";
 import * as esbuild from "esbuild";
@@ -26,13 +27,26 @@ const asText = {
 };
 
 const common = { absWorkingDir: here, bundle: true, minify: true, target: "es2022", charset: "utf8" };
-const bundle = (entry, outfile, options) =>
-  esbuild.build({ ...common, entryPoints: [entry], outfile, format: "esm", plugins: [asText], ...options });
+const bundle = (options) => esbuild.build({ ...common, format: "esm", plugins: [asText], ...options });
+const toStatic = (entry, name, options) =>
+  bundle({ entryPoints: [entry], outfile: `../explorer/static/${name}`, ...options });
+
+/** esbuild makes plain modules, and Jupyter's builder turns them into what JupyterLab loads. */
+async function extension() {
+  rmSync(path.join(here, "lib"), { recursive: true, force: true });
+  const entryPoints = ["src/lab/index.ts", "src/lab/files.ts"];
+  const external = ["@jupyterlab/*", "@lumino/*"];
+  await bundle({ entryPoints, outdir: "lib", splitting: true, external });
+  const builder = resolve("@jupyter/builder/lib/build-labextension.js");
+  const core = resolve("@jupyterlab/core-meta/core.package.json");
+  execFileSync(process.execPath, [builder, "--core-package-file", core, here], { cwd: here });
+}
 
 const targets = {
-  viewer: () => bundle("src/viewer/index", "../explorer/static/viewer.js"),
-  page: () => bundle("src/page/index", "../explorer/static/page.js", { format: "iife" }),
-  loader: () => bundle("src/widget/loader", "../explorer/static/loader.js"),
+  viewer: () => toStatic("src/widget/views", "viewer.js"),
+  page: () => toStatic("src/page/index", "page.js", { format: "iife" }),
+  loader: () => toStatic("src/widget/loader", "loader.js"),
+  extension,
 };
 
 const asked = process.argv.slice(2);

@@ -87,3 +87,54 @@ class Statuses(Record, frozen=True):
     """The captures that are no longer what was traced, by value id."""
 
     stale: dict[int, Status]
+
+
+class ContentRequest(Record, frozen=True, tag="content"):
+    """What the widget shows at first, packed. A widget inside another has no notebook output to read it from."""
+
+
+class ScriptRequest(Record, frozen=True, tag="script"):
+    """The viewer's JavaScript, for a page without the JupyterLab extension."""
+
+
+class Question(Record, frozen=True, tag="question"):
+    """A request, and the id that its answer will carry."""
+
+    id: str
+    request: Request | ContentRequest | ScriptRequest
+
+
+class Release(Record, frozen=True, tag="release"):
+    """The page no longer shows the widget."""
+
+
+class Answer(Record, frozen=True, tag="answer"):
+    """The reply to a question as JSON text, or why there is none."""
+
+    id: str
+    json: str = "null"
+    error: str | None = None
+
+
+class Content(Record, frozen=True, tag="content"):
+    """New packed content, sent unasked so that it arrives while the kernel is busy."""
+
+    packed: str
+
+
+class Header(Record, frozen=True):
+    """Which widget this is."""
+
+    id: str  # of its comm
+    kind: Literal["trace", "comparison", "model"]
+    title: str
+
+
+class Output(Record, frozen=True):
+    """What a notebook stores under our MIME type. Every later release must still open it."""
+
+    version: int
+    header: Header
+    packed: str
+    place: str = ""  # the same for each run of one cell, so that a new run can take over the old one's view
+    selection: str | None = None

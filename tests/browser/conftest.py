@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser import chromium
+from tests.browser.lab import Notebook, Server
 
 PATIENCE_MS = 60_000  # only a failing test waits this long
 OUTSIDE = re.compile(r"^(https?|wss?)://(?!127\.0\.0\.1[:/])")
@@ -48,3 +49,18 @@ def page(browser, problems):
     found = list(problems)
     context.close()
     assert not found, "\n".join(found)
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("jupyter"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def open_notebook(server, page):
+    """Opens a new notebook of the given cells. Options are those of `Notebook`."""
+    yield lambda *cells, **options: Notebook(page, server, server.write(*cells), **options)
+    page.close()  # or it would report its kernel's end
+    server.stop_kernels()

@@ -29,6 +29,7 @@ export interface Edge {
   readonly label: string;
   readonly kind?: "alias" | "data" | "saved";
   readonly tag?: string | null;
+  readonly count?: number;
 }
 
 /** The inside of one box, children in running order. */
@@ -118,6 +119,30 @@ export interface Snapshot {
   readonly complete?: boolean;
 }
 
+/** A box that only one of two traces has, or that differs between them. */
+export interface Difference {
+  readonly change: "added" | "changed" | "removed";
+  readonly label: string;
+  readonly left: string | null;
+  readonly right: string | null;
+  readonly note?: string;
+}
+
+/** One of two compared traces. A box that is itself unchanged but holds a difference is marked `inside`. */
+export interface Side {
+  readonly snapshot: Snapshot;
+  readonly marks?: ReadonlyArray<readonly [string, "added" | "changed" | "inside" | "removed"]>;
+}
+
+/** Two traces to draw side by side. */
+export interface Contrast {
+  readonly left: Side;
+  readonly right: Side;
+  readonly pairs?: ReadonlyArray<readonly [string, string]>;
+  readonly differences?: ReadonlyArray<Difference>;
+  readonly divergence?: Difference | null;
+}
+
 /** The inside of a box. */
 export interface LevelRequest {
   readonly type: "level";
@@ -183,6 +208,58 @@ export interface Overlay {
 /** The captures that are no longer what was traced, by value id. */
 export interface Statuses {
   readonly stale: Readonly<Record<number, "gone" | "mutated" | "rebound" | "same">>;
+}
+
+/** What the widget shows at first, packed. A widget inside another has no notebook output to read it from. */
+export interface ContentRequest {
+  readonly type: "content";
+}
+
+/** The viewer's JavaScript, for a page without the JupyterLab extension. */
+export interface ScriptRequest {
+  readonly type: "script";
+}
+
+/** A request, and the id that its answer will carry. */
+export interface Question {
+  readonly type: "question";
+  readonly id: string;
+  readonly request: LevelRequest | DetailsRequest | SearchRequest | RelatedRequest | TableRequest | ValueRequest | ContentRequest | ScriptRequest;
+}
+
+/** The page no longer shows the widget. */
+export interface Release {
+  readonly type: "release";
+}
+
+/** The reply to a question as JSON text, or why there is none. */
+export interface Answer {
+  readonly type: "answer";
+  readonly id: string;
+  readonly json?: string;
+  readonly error?: string | null;
+}
+
+/** New packed content, sent unasked so that it arrives while the kernel is busy. */
+export interface Content {
+  readonly type: "content";
+  readonly packed: string;
+}
+
+/** Which widget this is. */
+export interface Header {
+  readonly id: string;
+  readonly kind: "comparison" | "model" | "trace";
+  readonly title: string;
+}
+
+/** What a notebook stores under our MIME type. Every later release must still open it. */
+export interface Output {
+  readonly version: number;
+  readonly header: Header;
+  readonly packed: string;
+  readonly place?: string;
+  readonly selection?: string | null;
 }
 
 /** A tensor's statistics. The first four cover its finite elements. */

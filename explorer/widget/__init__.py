@@ -1,0 +1,1 @@
+"""The ipywidgets that show traces, comparisons and models. Imported on first use."""

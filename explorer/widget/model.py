@@ -1,0 +1,57 @@
+"""The widget of a live model's tables."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+import pandas as pd
+
+from explorer.graph import messages
+from explorer.tables.sheet import Sheet
+from explorer.widget.base import Widget
+from explorer.widget.budget import heads, pack_tables
+
+SUMMARY_ROWS = 12
+
+
+class ModelWidget(Widget):
+    """Tables that are read again after each cell, and on `refresh()`.
+
+    >>> widget = ModelWidget("model", lambda: {"parameters": pd.DataFrame({"name": ["weight"], "numel": [8]})})
+    >>> print(widget._repr_mimebundle_()[0]["text/plain"])
+    model: parameters (1)
+      name  numel
+    weight      8
+    """
+
+    kind = "model"
+
+    def __init__(self, title: str, tables: Callable[[], Mapping[str, pd.DataFrame]]) -> None:
+        self._title, self._read = title, tables
+        self._frames: Mapping[str, pd.DataFrame] = {}
+        super().__init__(title, "")
+        self._take(tables())
+
+    def refresh(self) -> None:
+        """Read the tables now, and send them to the open views if they have changed."""
+        if self._take(self._read()) and self.comm is not None:
+            self.send(msgspec.to_builtins(messages.Content(self._content())))
+
+    def _take(self, frames: Mapping[str, pd.DataFrame]) -> bool:
+        old, self._frames = self._frames, frames
+        if old.keys() == frames.keys() and all(frame.equals(old[name]) for name, frame in frames.items()):
+            return False
+        sizes = ", ".join(f"{name} ({len(frame):,})" for name, frame in frames.items())
+        first = [
+            frame.to_string(index=False, max_rows=SUMMARY_ROWS, max_cols=6)
+            for frame in list(frames.values())[:1]
+            if len(frame)
+        ]
+        self._summary = "\n".join([f"{self._title}: {sizes}", *first])
+        return True
+
+    def _packed(self, budget: int) -> str:
+        sheets = {name: Sheet(frame) for name, frame in self._frames.items()}
+        return pack_tables(heads(sheets, budget, max(map(len, sheets.values()), default=0)))
+
+    def _content(self) -> str:
+        return pack_tables((name, Sheet(frame).head()) for name, frame in self._frames.items())

@@ -1,0 +1,141 @@
+"""The widget of a trace."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import pandas as pd
+import torch
+import traitlets
+
+from explorer.analysis.view import View
+from explorer.graph import messages
+from explorer.graph.errors import ExplorerError, ExplorerTypeError, ExplorerValueError
+from explorer.graph.model import Status
+from explorer.render import picture, text
+from explorer.render.snapshot import pack, snapshot
+from explorer.tables.sheet import Sheet
+from explorer.widget.base import Widget
+from explorer.widget.budget import heads
+from explorer.widget.values import look_at
+
+TABLE_SHARE = 0.3  # of the output's bytes
+TABLE_ROWS = 1000  # the kernel serves the rest
+WHOLE_TABLES = ("memory",)  # drawn as a chart, which its first rows would misrepresent
+
+
+class TraceWidget(Widget):
+    """A trace's graph, as an ipywidget.
+
+    `selection` is the key of the selected box, or None; it can also be set to a module's path or a variable's name.
+    `colouring` is a pandas Series indexed by operator id or module path, or None.
+
+    >>> import explorer, torch
+    >>> model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
+    >>> with explorer.trace() as step:
+    ...     _ = model(batch)
+    >>> widget = TraceWidget(View(step.graph), tables={"ops": step.ops})
+    >>> widget.observe(lambda change: print(change.new), "selection")
+    >>> widget.selection = "model.1"
+    model.1
+    >>> widget.colouring = step.ops()["flops"]
+    """
+
+    kind = "trace"
+    selection = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    colouring = traitlets.Any(None, allow_none=True)
+    _stale: traitlets.Dict[str, Status] = traitlets.Dict().tag(sync=True)
+    _overlay = traitlets.Dict(None, allow_none=True).tag(sync=True)
+
+    def __init__(
+        self,
+        view: View,
+        *,
+        tables: Mapping[str, Callable[[], pd.DataFrame]],
+        statuses: Callable[[], Mapping[int, Status]] | None = None,
+        value: Callable[[int], tuple[torch.Tensor, messages.Provenance]] | None = None,
+    ) -> None:
+        self._view, self._tables, self._statuses, self._value = view, tables, statuses, value
+        self._sheets: dict[str, Sheet] = {}
+        self._saved: str | None = None
+        super().__init__(view.graph.name, text.summary(view), selection=view.overview().selection)
+
+    @traitlets.validate("selection")
+    def _locate(self, proposal: Any) -> str | None:
+        return None if proposal.value is None else self._view.locate(proposal.value)
+
+    @traitlets.validate("colouring")
+    def _colour(self, proposal: Any) -> Any:
+        # Done here, since traitlets cannot tell whether a Series has changed.
+        series = proposal.value
+        self._overlay = None if series is None else msgspec.to_builtins(_overlay(self._view, series))
+        return series
+
+    def refresh(self) -> None:
+        """Mark the captures that are no longer what was traced. This happens by itself after each cell."""
+        if self._statuses is not None:
+            stale = {str(value): status for value, status in self._statuses().items() if status != "same"}
+            if stale != self._stale:
+                self._sheets.pop("captures", None)
+                self._saved = None
+                self._stale = stale
+
+    def _picture(self) -> str | None:
+        with suppress(ExplorerError):  # without Graphviz, the viewer and the text still show the trace
+            return picture.svg(self._view)
+        return None
+
+    def _packed(self, budget: int) -> str:
+        sheets = {name: self._sheet(name) for name in self._tables}
+        tables = heads(sheets, int(budget * TABLE_SHARE), TABLE_ROWS, whole=WHOLE_TABLES)
+        self._saved = pack(snapshot(self._view, budget=budget, tables=tables))
+        return self._saved
+
+    def _content(self) -> str:
+        return self._saved or super()._content()
+
+    def _sheet(self, name: str) -> Sheet:
+        if name not in self._tables:
+            raise ExplorerValueError(f"There is no table `{name}`. The tables are {', '.join(self._tables)}.")
+        if (sheet := self._sheets.get(name)) is None:
+            sheet = self._sheets[name] = Sheet(self._tables[name](), self._view)
+        return sheet
+
+    def _reply(self, request: messages.Request) -> object:
+        match request:
+            case messages.LevelRequest():
+                return self._view.level(request.key)
+            case messages.DetailsRequest():
+                return self._view.details(request.key)
+            case messages.SearchRequest():
+                return self._view.search(request.query)
+            case messages.RelatedRequest():
+                return self._view.related(request.key, request.direction)
+            case messages.TableRequest():
+                return self._sheet(request.name).page(request)
+            case messages.ValueRequest():
+                if self._value is None:
+                    raise ExplorerError("This trace holds no values, because it was not recorded in this process.")
+                return look_at(*self._value(request.id), request.index)
+
+
+def _overlay(view: View, series: object) -> messages.Overlay:
+    """Numbers add up into the boxes around them. Categories colour only the boxes that they name."""
+    if not isinstance(series, pd.Series):
+        raise ExplorerTypeError(
+            f"colouring must be a pandas Series indexed by operator id or module path, not a {type(series).__name__}."
+        )
+    title = "Series" if series.name is None else str(series.name)
+    known = series.dropna().infer_objects()
+    if pd.api.types.is_any_real_numeric_dtype(known):
+        totals: Any = known.groupby(level=0, sort=False).sum().to_dict()
+        return messages.Overlay(title, dict(view.overlay(totals)))
+    values: dict[str, float | str] = {}
+    for name, category in known.items():
+        is_op = isinstance(name, int) and 0 <= name < len(view.graph.ops)
+        if (key := view.key_of_op(name) if is_op else view.key_of_module(str(name))) is not None:  # type: ignore[arg-type]
+            values[key] = str(category)
+    if len(known) and not values:
+        raise ExplorerValueError(f"`{known.index[0]}` is neither an operator id nor a module of this trace.")
+    return messages.Overlay(title, values)

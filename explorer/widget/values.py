@@ -1,0 +1,164 @@
+"""A small picture of a tensor of any size: all that the browser gets of its data."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import torch
+
+from explorer.graph.errors import ExplorerValueError
+from explorer.graph.messages import Provenance, ValueSlice
+from explorer.graph.model import Stats
+
+SIDE = 64  # the most rows or columns in a picture
+BINS = 40
+PIECE = 1 << 20  # elements converted at a time, which bounds the scratch memory
+
+
+@torch.no_grad()
+def look_at(tensor: torch.Tensor, provenance: Provenance, index: Sequence[int] = ()) -> ValueSlice:
+    """The statistics and histogram of `tensor`, and its last two dimensions at `index`, downsampled."""
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if tensor.is_meta:
+        raise ExplorerValueError("This tensor is on the meta device, so it has a shape and no data.")
+    try:
+        plain, notes = _plain(tensor.detach())
+        position = _position(index, plain.shape[:-2])
+        stored = plain.values() if plain.is_sparse else plain
+        unstored = plain.numel() - stored.numel()
+        stats = _stats(stored, unstored)
+        histogram = _histogram(stored, unstored, stats)
+        cells, step = _picture(plain, position)
+    except (RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ExplorerValueError(
+            f"torch cannot read this {dtype} tensor as numbers ({cause}). Use `trace.value(id)` to get it as it is."
+        ) from error
+    if step != (1, 1):
+        notes.append(f"each cell is the element of largest magnitude among {step[0]} x {step[1]}")
+    rows = tuple(tuple(map(_cell, row)) for row in cells.tolist())
+    return ValueSlice(provenance, tuple(plain.shape), dtype, stats, histogram, position, rows, step, "; ".join(notes))
+
+
+def _plain(tensor: torch.Tensor) -> tuple[torch.Tensor, list[str]]:
+    """The same numbers as a strided or coalesced COO tensor, and what was done to get them."""
+    notes = []
+    if hasattr(tensor, "to_local"):  # gathering a distributed tensor would wait for the other ranks
+        tensor = tensor.to_local()
+        notes.append("this rank's part")
+    if tensor.is_nested:
+        tensor = tensor.to_padded_tensor(0.0)
+        notes.append("padded with zeros")
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+        notes.append("dequantized")
+    if tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce()
+    if tensor.is_complex():
+        notes.append("magnitudes")
+    return tensor, notes
+
+
+def _position(index: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
+    padded = [*index, *[0] * len(sizes)]
+    return tuple(max(0, min(at, size - 1)) for at, size in zip(padded, sizes, strict=False))
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """All the elements, as flat float64 pieces on the host."""
+    if tensor.numel() > PIECE:
+        for half in tensor.chunk(2, dim=tensor.shape.index(max(tensor.shape))):
+            yield from _pieces(half)
+    else:
+        yield _real(tensor).flatten()
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    host = tensor.cpu()
+    return host.to(torch.complex128).abs() if host.is_complex() else host.double()
+
+
+def _stats(stored: torch.Tensor, unstored: int) -> Stats:
+    """`unstored` counts the zeros that a sparse tensor leaves out."""
+    nans, infs, zeros = 0, 0, unstored
+    groups = [(unstored, 0.0, 0.0, 0.0, 0.0)] if unstored else []  # count, min, max, mean, variance
+    for piece in _pieces(stored):
+        nans += int(piece.isnan().sum())
+        infs += int(piece.isinf().sum())
+        zeros += int((piece == 0).sum())
+        finite = piece[piece.isfinite()]
+        if finite.numel():
+            variance, mean = torch.var_mean(finite, correction=0)
+            groups.append((finite.numel(), float(finite.min()), float(finite.max()), float(mean), float(variance)))
+    if not groups:
+        return Stats(None, None, None, None, nans, infs, zeros)
+    counts, lows, highs, means, variances = torch.tensor(groups, dtype=torch.float64).T
+    shares = counts / counts.sum()
+    mean = (shares * means).sum()
+    squares, count = float((counts * (variances + (means - mean) ** 2)).sum()), float(counts.sum())
+    std = math.sqrt(squares / (count - 1)) if count > 1 else None  # of a sample, as `Tensor.std` gives
+    return Stats(float(lows.min()), float(highs.max()), float(mean), std, nans, infs, zeros)
+
+
+def _histogram(stored: torch.Tensor, unstored: int, stats: Stats) -> tuple[int, ...]:
+    if stats.min is None or stats.max is None:
+        return ()
+    if stats.min == stats.max:
+        return (stored.numel() + unstored - stats.nans - stats.infs,)
+    shares = torch.arange(1, BINS, dtype=torch.float64, device="cpu") / BINS
+    borders = stats.min * (1 - shares) + stats.max * shares  # max - min may overflow
+    counts = torch.zeros(BINS, dtype=torch.int64, device="cpu")
+    counts[int(torch.bucketize(0.0, borders, right=True))] += unstored
+    for piece in _pieces(stored):
+        counts += torch.bucketize(piece[piece.isfinite()], borders, right=True).bincount(minlength=BINS)
+    return tuple(counts.tolist())
+
+
+def _picture(tensor: torch.Tensor, position: tuple[int, ...]) -> tuple[torch.Tensor, tuple[int, int]]:
+    """Each cell is the largest element of its block rather than the mean, so that one outlier or NaN still shows."""
+    if tensor.numel() == 0:
+        return torch.empty(0, 0, device="cpu"), (1, 1)
+    matrix = tensor[position] if position else tensor
+    while matrix.dim() < 2:
+        matrix = matrix.unsqueeze(0)
+    height, width = matrix.shape
+    down, across = math.ceil(height / SIDE), math.ceil(width / SIDE)
+    shape = math.ceil(height / down), math.ceil(width / across)
+    high, low = torch.zeros(2, math.prod(shape), dtype=torch.float64, device="cpu")
+    for rows, columns, numbers in _elements(matrix):
+        cells = (rows // down * shape[1] + columns // across).flatten()
+        high.scatter_reduce_(0, cells, numbers.flatten(), "amax")
+        low.scatter_reduce_(0, cells, numbers.flatten(), "amin")
+    return torch.where(high >= -low, high, low).reshape(shape), (down, across)
+
+
+def _elements(matrix: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Pieces of a matrix as rows, columns and numbers, which broadcast together."""
+    if matrix.is_sparse:
+        entries = matrix.coalesce().cpu()
+        indices, numbers = entries.indices(), _real(entries.values())
+        if entries.dense_dim():  # each stored entry is a whole row, or the whole matrix
+            columns = torch.arange(matrix.shape[1], device="cpu")
+            rows = indices[0] if entries.sparse_dim() else torch.arange(matrix.shape[0], device="cpu")
+            if numbers.numel():
+                yield rows[:, None], columns, numbers
+        else:
+            yield indices[0], indices[1], numbers
+        return
+    height, width = matrix.shape
+    band = max(1, PIECE // width)
+    for top in range(0, height, band):
+        for left in range(0, width, PIECE):
+            piece = _real(matrix[top : top + band, left : left + PIECE])
+            rows, columns = (torch.arange(size, device="cpu") for size in piece.shape)
+            yield top + rows[:, None], left + columns, piece
+
+
+def _cell(number: float) -> float | Literal["nan", "inf", "-inf"]:
+    if math.isnan(number):
+        return "nan"
+    if math.isinf(number):
+        return "inf" if number > 0 else "-inf"
+    return number if number.is_integer() else float(f"{number:.6g}")

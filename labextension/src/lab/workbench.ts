@@ -1,0 +1,111 @@
+// The views of traces in this JupyterLab: outputs, tabs, what is selected, and when the kernel may free one.
+
+import type { JupyterFrontEnd } from "@jupyterlab/application";
+import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
+import type { IRenderMime } from "@jupyterlab/rendermime";
+import type { Details, Output, Site } from "../viewer/wire";
+import { hub } from "../widget/hub";
+import type { Host } from "../widget/views";
+import { icon } from "./icon";
+import { jump, MIME_TYPE, shownIn } from "./notebook";
+import { Pane } from "./pane";
+
+/** Moving a cell removes its output and then makes it again. */
+const RELEASE_DELAY_MS = 1000;
+
+export interface Selected {
+  readonly id: string;
+  readonly details: Details;
+}
+
+export class Workbench {
+  /** The box that was last selected in any view. */
+  selected: Selected | null = null;
+  /** Sends `selected`. */
+  readonly events = new EventTarget();
+  private readonly showing = new Map<Pane, Output>();
+  private readonly tabs = new Set<Pane>();
+
+  constructor(
+    private readonly shell: JupyterFrontEnd.IShell,
+    private readonly notebooks: INotebookTracker,
+    /** Notebook 7 has room for one document only. */
+    readonly hasTabs: boolean,
+  ) {}
+
+  renderer(): IRenderMime.IRenderer {
+    const pane = new Pane();
+    const renderModel = ({ data }: IRenderMime.IMimeModel) => {
+      const output = data[MIME_TYPE] as unknown as Output;
+      return this.show(pane, output, this.actions(pane.node, output));
+    };
+    return Object.assign(pane, { renderModel });
+  }
+
+  /** What a view can do because `element` is in a notebook. */
+  actions(element: HTMLElement, output: Output): Omit<Host, "signal"> {
+    const inNotebook = (act: (notebook: NotebookPanel) => void) => {
+      const notebook = this.notebooks.find(({ node }) => node.contains(element)) ?? this.notebooks.currentWidget;
+      if (notebook) act(notebook);
+    };
+    return {
+      onJump: (site) => inNotebook((notebook) => this.jump(notebook, site)),
+      onOpenInTab: this.hasTabs ? () => inNotebook((notebook) => this.openTab(notebook, output)) : undefined,
+    };
+  }
+
+  jump(notebook: NotebookPanel, site: Site): void {
+    this.shell.activateById(notebook.id);
+    void jump(notebook, site);
+  }
+
+  /** Shows an output beside its notebook. When its cell is run again, the tab shows the new trace. */
+  openTab(notebook: NotebookPanel, output: Output): void {
+    const open = [...this.tabs].find((tab) => this.showing.get(tab)?.header.id === output.header.id);
+    const tab = open ?? this.newTab(notebook, output);
+    this.shell.activateById(tab.id);
+  }
+
+  private newTab(notebook: NotebookPanel, first: Output): Pane {
+    const tab = new Pane();
+    tab.id = `explorer-tab-${Math.random().toString(36).slice(2)}`;
+    Object.assign(tab.title, { label: first.header.title, icon, closable: true });
+    const host = { fill: true, onJump: (site: Site) => this.jump(notebook, site) };
+    const catchUp = () => {
+      const here = shownIn(notebook).flatMap(({ output }) => (output.place === first.place ? [output] : []));
+      const id = this.showing.get(tab)?.header.id;
+      if (here[0] && !here.some(({ header }) => header.id === id)) void this.show(tab, here[0], host);
+    };
+    notebook.content.modelContentChanged.connect(catchUp, tab);
+    this.tabs.add(tab);
+    tab.disposed.connect(() => this.tabs.delete(tab));
+    this.shell.add(tab, "main", { mode: "split-right", ref: notebook.id });
+    void this.show(tab, first, host);
+    return tab;
+  }
+
+  private show(pane: Pane, output: Output, host: Omit<Host, "signal">): Promise<void> {
+    const id = output.header?.id;
+    const onSelect = (details: Details | null) => {
+      this.selected = details && { id, details };
+      this.events.dispatchEvent(new Event("selected"));
+    };
+    return pane.draw(async ({ show }, element, signal) => {
+      if (!signal.aborted) {
+        this.showing.set(pane, output);
+        signal.addEventListener("abort", () => {
+          this.showing.delete(pane);
+          setTimeout(() => this.releaseIfUnseen(id), RELEASE_DELAY_MS);
+        });
+      }
+      await show(element, output, { ...host, signal, onSelect });
+    });
+  }
+
+  /** A closed notebook's links have ended by now, so its traces stay in the kernel for when it is opened again. */
+  private releaseIfUnseen(id: string): void {
+    const drawn = [...this.showing.values()].some(({ header }) => header?.id === id);
+    const stored = this.notebooks.find((notebook) => shownIn(notebook).some(({ output }) => output.header.id === id));
+    if (!drawn && !stored) hub.links.get(id)?.release();
+  }
+}

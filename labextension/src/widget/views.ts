@@ -1,0 +1,135 @@
+// Draws a notebook output, and keeps the view in step with the widget whenever a kernel holds that widget.
+
+import { mount, mountComparison, mountTables, readSaved, showRefusal, unpack, unpackContrast } from "../viewer";
+import type { Options } from "../viewer/options";
+import { Source } from "../viewer/source";
+import type { ViewState } from "../viewer/state";
+import type { Answer, Content, Details, Output } from "../viewer/wire";
+import { follow } from "./hub";
+import type { Link } from "./link";
+
+const OUTPUT_VERSION = 1;
+
+export interface Host extends Pick<Options, "fill" | "onJump" | "onOpenInTab"> {
+  readonly signal: AbortSignal;
+  readonly onSelect?: (details: Details | null) => void;
+}
+
+/** The last view of each cell's trace, which the next run of that cell takes over. */
+const states = new Map<string, ViewState>();
+
+export async function show(element: HTMLElement, output: Output, host: Host): Promise<void> {
+  await refusing(element, host, () => {
+    if (output.version > OUTPUT_VERSION) {
+      throw new Error("A newer jupyter-torch-explorer saved this output. Upgrade to see it, or run the cell again.");
+    }
+    const draw = { trace: showTrace, comparison: showComparison, model: showModel }[output.header?.kind];
+    if (!draw) throw new Error("This saved output is damaged. Run the cell again.");
+    return draw(element, output, host);
+  });
+}
+
+/** Draws the text of a `.explorer.json` file. */
+export async function showFile(element: HTMLElement, text: string, host: Host): Promise<void> {
+  await refusing(element, host, async () => {
+    const snapshot = await readSaved(text);
+    if (claim(element, host)) mount(element, { ...host, snapshot });
+  });
+}
+
+async function refusing(element: HTMLElement, host: Host, draw: () => Promise<void>): Promise<void> {
+  try {
+    await draw();
+  } catch (error) {
+    if (claim(element, host)) showRefusal(element, error);
+  }
+}
+
+/** Empties the element, unless the view was closed while its data was being read. */
+function claim(element: HTMLElement, { signal }: Host): boolean {
+  if (!signal.aborted) element.replaceChildren();
+  return !signal.aborted;
+}
+
+function listen(link: Link, event: string, until: AbortSignal, listener: (message: Answer | Content) => void): void {
+  const slot = listener as () => void;
+  link.model.on(event, slot);
+  until.addEventListener("abort", () => link.model.off(event, slot));
+}
+
+async function showTrace(element: HTMLElement, output: Output, host: Host): Promise<void> {
+  const { header, place = header.id } = output;
+  const saved = await unpack(output.packed);
+  if (!claim(element, host)) return;
+  const source = new Source(saved);
+  let link: Link | null = null;
+  let selection: string | null = null;
+
+  const announce = async (key: string | null) => {
+    const details = key === null ? null : await source.describe(key).catch(() => null);
+    const node = source.nodes.get(key ?? "");
+    if (key === selection) host.onSelect?.(details ?? (key !== null && node ? { node } : null));
+  };
+  const onState = (state: ViewState) => {
+    states.set(place, state);
+    if (state.selection === selection) return;
+    selection = state.selection;
+    link?.model.set("selection", selection);
+    link?.model.save_changes();
+    if (host.onSelect) void announce(selection);
+  };
+  const viewer = mount(element, {
+    ...host,
+    snapshot: saved,
+    state: states.has(place) ? { ...states.get(place), selection: null } : null,
+    onState,
+  });
+  const select = (key: string | null = null) => key !== selection && viewer.select(key);
+  selection = saved.overview.selection ?? null;
+
+  follow(header.id, host.signal, (next, until) => {
+    link = next;
+    source.connect(next);
+    viewer.setKernel(next);
+    if (!next) return;
+    const { model } = next;
+    const traits = {
+      selection: () => select(model.get("selection")),
+      _stale: () => viewer.setStatuses(model.get("_stale") ?? {}),
+      _overlay: () => viewer.setOverlay(model.get("_overlay") ?? null),
+    };
+    for (const [name, apply] of Object.entries(traits)) listen(next, `change:${name}`, until, apply);
+    traits._stale();
+    if (model.get("_overlay")) traits._overlay();
+    if (model.get("selection") != null) traits.selection();
+    else if (selection !== null) {
+      // The user clicked before the kernel was reached.
+      model.set("selection", selection);
+      model.save_changes();
+    }
+  });
+  if (!link && output.selection != null) select(output.selection);
+}
+
+async function showComparison(element: HTMLElement, output: Output, host: Host): Promise<void> {
+  const comparison = await unpackContrast(output.packed);
+  if (claim(element, host)) mountComparison(element, { ...host, comparison });
+}
+
+async function showModel(element: HTMLElement, { header, packed }: Output, host: Host): Promise<void> {
+  const read = async (text: string) => (await unpack(text)).tables ?? [];
+  const tables = await read(packed);
+  if (!claim(element, host)) return;
+  const viewer = mountTables(element, { ...host, title: header.title, tables });
+  let updates = Promise.resolve();
+  // One at a time, so that a large update cannot overtake a later one.
+  const update = (text: string) => {
+    updates = updates.then(async () => viewer.update({ tables: await read(text) }));
+  };
+  follow(header.id, host.signal, (link, until) => {
+    viewer.update({ live: link !== null });
+    if (!link) return;
+    listen(link, "msg:custom", until, (message) => message.type === "content" && update(message.packed));
+    link.request({ type: "content" }).then(update, () => {}); // a failure means that the view stays as saved
+  });
+}
