@@ -1,0 +1,60 @@
+"""How findings name operators, tensors and lines."""
+
+from collections.abc import Sequence
+
+from explorer.graph.model import Finding, Graph, Severity
+
+
+def user_site(graph: Graph, op: int) -> int | None:
+    """The user's own line, or else the innermost one outside torch."""
+    record = graph.ops[op]
+    return record.site if record.user_site is None else record.user_site
+
+
+def module_of(graph: Graph, op: int) -> str | None:
+    """The path of the module that an operator ran in."""
+    return graph.calls[graph.ops[op].call].module
+
+
+def at_line(graph: Graph, site: int | None) -> str:
+    """A line in parentheses, to follow what happened there."""
+    return "" if site is None else f" ({graph.sites[site]})"
+
+
+def operator(graph: Graph, op: int) -> str:
+    """As in "`addmm` in `model.head` (cell 4, line 7)"."""
+    parts = graph.ops[op].name.split(".")
+    name, module = parts[1] if parts[0] == "aten" else graph.ops[op].name, module_of(graph, op)
+    return f"`{name}`" + (f" in `{module}`" if module else "") + at_line(graph, user_site(graph, op))
+
+
+def meta(graph: Graph, value: int) -> str:
+    """As in "float32[8, 128]"."""
+    record = graph.values[value]
+    return f"{record.dtype}[{', '.join(map(str, record.shape or ()))}]"
+
+
+def source(graph: Graph, value: int, consumer: int | None = None) -> str:
+    """Where a tensor came from, looking through the views and casts that the call `consumer` made of it."""
+    record = graph.values[value]
+    while record.producer is not None:
+        op = graph.ops[record.producer]
+        if op.call != consumer or not op.inputs or not (op.view or op.name == "aten._to_copy.default"):
+            return operator(graph, record.producer)
+        record = graph.values[op.inputs[0]]
+    return f"`{record.name}`" if record.name else "outside the trace"
+
+
+def listing(names: Sequence[str], most: int = 3) -> str:
+    """As in "`a`, `b` and 12 more"."""
+    words = [f"`{name}`" for name in names[:most]]
+    if len(names) > most:
+        words.append(f"{len(names) - most} more")
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def about(
+    graph: Graph, op: int, kind: str, severity: Severity, message: str, subject: str | None, cause: str | None = None
+) -> Finding:
+    """A finding that points at an operator, its module and the user's line."""
+    return Finding(kind, severity, message, subject, cause, op, module_of(graph, op), user_site(graph, op))
