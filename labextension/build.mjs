@@ -29,7 +29,7 @@ const asText = {
 const common = { absWorkingDir: here, bundle: true, minify: true, target: "es2022", charset: "utf8" };
 const bundle = (options) => esbuild.build({ ...common, format: "esm", plugins: [asText], ...options });
 const toStatic = (entry, name, options) =>
-  bundle({ entryPoints: [entry], outfile: `../explorer/static/${name}`, ...options });
+  bundle({ entryPoints: [`./src/${entry}`], outfile: `../explorer/static/${name}`, ...options });
 
 /** esbuild makes plain modules, and Jupyter's builder turns them into what JupyterLab loads. */
 async function extension() {
@@ -43,9 +43,9 @@ async function extension() {
 }
 
 const targets = {
-  viewer: () => toStatic("src/widget/views", "viewer.js"),
-  page: () => toStatic("src/page/index", "page.js", { format: "iife" }),
-  loader: () => toStatic("src/widget/loader", "loader.js"),
+  viewer: () => toStatic("widget/views", "viewer.js"),
+  page: () => toStatic("page/index", "page.js", { format: "iife" }),
+  loader: () => toStatic("widget/loader", "loader.js"),
   extension,
 };
 

@@ -43,7 +43,7 @@ class Sheet:
             self._last = query, order
         start = max(0, request.start)
         rows = _rows(self._frame.iloc[list(order[start : start + request.count])])
-        keys = (self._view and _box(self._view, dict(zip(self._columns, row, strict=True))) for row in rows)
+        keys = (_box(self._view, dict(zip(self._columns, row, strict=True))) for row in rows)
         return Table(self._columns, rows, tuple(keys), len(order), start)
 
     @cached_property
@@ -63,8 +63,10 @@ class Sheet:
         return sorted(order, key=lambda row: ranks.get(column[row], len(ranks)))  # the unknown is last either way
 
 
-def _box(view: View, row: Mapping[str, Cell]) -> str | None:
+def _box(view: View | None, row: Mapping[str, Cell]) -> str | None:
     """The innermost box that a row speaks of."""
+    if view is None:
+        return None
     op = row.get("op_id", row.get("id") if "op" in row else row.get("producer"))
     if isinstance(op, int) and op < len(view.graph.ops):
         return view.key_of_op(op)

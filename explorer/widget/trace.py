@@ -44,9 +44,9 @@ class TraceWidget(Widget):
 
     kind = "trace"
     selection = traitlets.Unicode(None, allow_none=True).tag(sync=True)
-    colouring = traitlets.Any(None, allow_none=True)
-    _stale: traitlets.Dict[str, Status] = traitlets.Dict().tag(sync=True)
-    _overlay = traitlets.Dict(None, allow_none=True).tag(sync=True)
+    colouring = traitlets.Any(None)
+    _stale: traitlets.Dict[str, str] = traitlets.Dict().tag(sync=True)
+    _overlay = traitlets.Any(None).tag(sync=True)
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class TraceWidget(Widget):
     def refresh(self) -> None:
         """Mark the captures that are no longer what was traced. This happens by itself after each cell."""
         if self._statuses is not None:
-            stale = {str(value): status for value, status in self._statuses().items() if status != "same"}
+            stale: dict[str, str] = {str(value): status for value, status in self._statuses().items() if status != "same"}
             if stale != self._stale:
                 self._sheets.pop("captures", None)
                 self._saved = None

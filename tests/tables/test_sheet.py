@@ -1,0 +1,71 @@
+import math
+
+import msgspec
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import explorer
+from explorer.analysis.view import View
+from explorer.graph.errors import ExplorerError
+from explorer.graph.messages import TableRequest
+from explorer.tables.frame import frame
+from explorer.tables.sheet import Sheet
+
+ROWS = [("h.10.Attn", (2, None), 3.0), ("h.2.attn", (2, 8), None), ("h.2.mlp", None, -1.5)]
+SHEET = Sheet(frame({"name": "string", "shape": "object", "norm": "Float64"}, ROWS, index="id"))
+
+
+def ids(**query):
+    return [row[0] for row in SHEET.page(TableRequest("", **query)).rows]
+
+
+def test_cells_are_plain_and_the_index_comes_first():
+    table = SHEET.head()
+    assert table.columns == ("id", "name", "shape", "norm")
+    assert table.rows == ((0, "h.10.Attn", "[2, ?]", 3.0), (1, "h.2.attn", "[2, 8]", None), (2, "h.2.mlp", None, -1.5))
+
+
+def test_a_nan_stays_distinct_from_the_unknown():
+    table = Sheet(pd.DataFrame({"norm": [math.nan, math.inf]})).head()
+    assert msgspec.json.encode(table.rows) == b'[["nan"],["inf"]]'
+
+
+def test_names_sort_naturally_and_every_word_of_a_filter_must_occur():
+    assert ids(sort="name") == [1, 2, 0]
+    assert ids(filter="ATTN") == [0, 1]
+    assert ids(filter="attn h.2") == [1]
+    assert ids(filter="none") == ids(filter=".*") == []
+
+
+def test_an_unknown_column_is_named():
+    with pytest.raises(ExplorerError, match="no column `size`"):
+        ids(sort="size")
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.none() | st.integers(-3, 3), max_size=20), st.booleans(), st.integers(0, 22), st.integers(0, 9))
+def test_pages_match_pandas(numbers, descending, start, count):
+    table = frame({"n": "Int64"}, [(number,) for number in numbers], index="id")
+    page = Sheet(table).page(TableRequest("", start, count, "n", descending))
+    expected = table.sort_values("n", ascending=not descending, kind="stable").index[start : start + count]
+    assert ([row[0] for row in page.rows], page.total) == (list(expected), len(numbers))
+
+
+def test_rows_lead_to_their_boxes():
+    model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
+    with explorer.trace() as step:
+        model(batch).sum().backward()
+    view = View(step.graph)
+
+    def modules(table, column):
+        keys = Sheet(table, view).head().keys
+        return dict(zip(table[column], (view.details(key).module for key in keys), strict=True))
+
+    assert modules(step.ops(), "op")["aten.relu.default"] == "model.1"
+    assert modules(step.exclusions(), "op")["aten.relu.default"] == "model.1"
+    assert modules(step.modules(), "module")["model.1"] == "model.1"
+    assert modules(step.parameters(), "name")["model.0.bias"] == "model.0"
+    assert modules(step.captures(), "name")["model.0.weight"] == "model.0"

@@ -1,0 +1,94 @@
+import base64
+import gc
+import gzip
+import weakref
+
+import msgspec
+import nbformat
+import pandas as pd
+import pytest
+import torch
+
+import explorer
+from explorer.graph.view import Snapshot
+from explorer.widget.base import MIME_TYPE
+from explorer.widget.model import ModelWidget
+from tests.cases.models import gpt2
+
+
+@pytest.fixture
+def step():
+    model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
+    with explorer.trace() as step:
+        model(batch)
+    return step
+
+
+def stored(widget):
+    """The output's data, the bytes that it adds to a notebook file, and its snapshot."""
+    data, _ = widget._repr_mimebundle_()
+    cell = nbformat.v4.new_code_cell(outputs=[nbformat.v4.new_output("display_data", data)])
+    size = len(nbformat.writes(nbformat.v4.new_notebook(cells=[cell])).encode()) + len(str(widget.get_state()))
+    return data, size, msgspec.json.decode(gzip.decompress(base64.b64decode(data[MIME_TYPE]["packed"])), type=Snapshot)
+
+
+def test_a_training_step_of_a_twelve_block_gpt2_adds_at_most_400_kb():
+    model, inputs = gpt2(layers=12)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with explorer.trace() as step:
+        model(**inputs).loss.backward()
+        optimizer.step()
+    data, size, snapshot = stored(step.show())
+
+    assert size <= 400_000
+    assert set(data) == {"application/vnd.jupyter.widget-view+json", MIME_TYPE, "image/svg+xml", "text/plain"}
+    assert data["text/plain"] == str(step.summary())
+    assert {"", *snapshot.overview.open} <= {level.key for level in snapshot.levels}
+    assert dict(snapshot.tables)["ops"].total == len(step.ops())
+
+
+def test_a_large_table_is_cut_to_fit_and_keeps_its_length():
+    noise = torch.rand(60_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    _, size, snapshot = stored(ModelWidget("model", lambda: {"noise": pd.DataFrame({"x": noise.numpy()})}))
+    ((_, table),) = snapshot.tables
+    assert size <= 400_000
+    assert 10_000 < len(table.rows) < table.total == 60_000
+
+
+def test_an_unknown_selection_is_refused_and_changes_nothing(step):
+    widget = step.show("model.1")
+    with pytest.raises(explorer.ExplorerError, match=r"model\.7"):
+        widget.selection = "model.7"
+    assert widget.selection == step.selection == "model.1"
+
+
+def test_numbers_add_up_and_categories_do_not(step):
+    widget = step.show()
+    widget.colouring = pd.Series([1, 2, 4, pd.NA], ["model.0", "model.1", "model.1", "model"], name="cost")
+    overlay = widget.get_state()["_overlay"]
+    assert (overlay["title"], overlay["values"]["model.1"], overlay["values"]["model"]) == ("cost", 6, 7)
+
+    widget.colouring = pd.Series({"model.0": "frozen"})
+    assert widget.get_state()["_overlay"]["values"] == {"model.0": "frozen"}
+    widget.colouring = step.ops()["op"]
+    assert "aten.relu.default" in widget.get_state()["_overlay"]["values"].values()
+    widget.colouring = None
+    assert widget.get_state()["_overlay"] is None
+
+
+@pytest.mark.parametrize(
+    ("colouring", "message"),
+    [({"model": 1}, "not a dict"), (pd.Series({"head": 1}), "`head` is neither"), (pd.Series({9: "a"}), "`9` is neither")],
+)
+def test_a_wrong_colouring_is_refused(step, colouring, message):
+    with pytest.raises(explorer.ExplorerError, match=message):
+        step.show().colouring = colouring
+
+
+def test_without_a_kernel_nothing_keeps_a_shown_widget_alive():
+    widget = ModelWidget("model", dict)
+    widget._repr_mimebundle_()
+    reference = weakref.ref(widget)
+    del widget
+    gc.collect()
+    assert reference() is None
