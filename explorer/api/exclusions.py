@@ -52,7 +52,7 @@ def exclusion_table() -> "pd.DataFrame":
     for op in aten_operators():
         rule = operator_rule(op)
         unused = _unused(rule, overwritten_outputs(op))
-        rows.append((str(op), rule, unused and (unused.unused_inputs, unused.unused_outputs)))
+        rows.append((str(op), rule, (unused.unused_inputs, unused.unused_outputs) if unused else None))
     return table(rows)
 
 

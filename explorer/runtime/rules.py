@@ -121,7 +121,8 @@ def _derive(schema: Schema) -> Rule:
             yield Need(side, index, () if keeps_all or only_for == differentiable else only_for)
 
     needs = [item for index, _ in inputs for item in need("input", index, reference.arguments[index].name)]
-    needs += [item for index, _ in outputs for item in need("output", index, _result_names(reference)[index])]
+    words = dict(enumerate(_result_names(reference)))  # a functional variant has more results than its reference
+    needs += [item for index, _ in outputs for item in need("output", index, words.get(index, ""))]
     if not schema.returns and any(need("output", 0, "result")):  # an in-place foreach leaves its result in `self`
         needs = [Need("input", 0), *(item for item in needs if item.index != 0)]
     return Rule(inputs, outputs, tuple(needs), differentiable)

@@ -1,10 +1,11 @@
 """What following a Function's source takes for granted about Python functions and about torch's."""
 
 import ast
+import dis
 import functools
 import inspect
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._ops import OpOverloadPacket
@@ -70,12 +71,17 @@ def syntax(code: CodeType) -> ast.FunctionDef:
     body = source if source[:1].isspace() else "".join(f" {line}" for line in source.splitlines(keepends=True))
     try:
         tree = ast.parse(f"def outer({', '.join(code.co_freevars)}):\n{body}")
+        outer = cast(ast.FunctionDef, tree.body[0])
+        definition = outer.body[0]
+        if code.co_name not in code.co_freevars:  # a recursive function finds itself among the globals
+            outer.body.insert(0, ast.copy_location(ast.Global([code.co_name]), definition))
         compiled = compile(tree, "<source>", "exec", dont_inherit=True)
     except SyntaxError:
         raise Doubt(f"the source of `{code.co_name}` cannot be read alone") from None
-    definition = next((node for node in ast.iter_child_nodes(tree.body[0]) if isinstance(node, ast.FunctionDef)), None)
-    twins = [inner for outer in _inner_code(compiled) for inner in _inner_code(outer)]
-    if definition is None or _names(code) not in map(_names, twins):
+    twins = [inner for around in _inner_code(compiled) for inner in _inner_code(around)]
+    if not isinstance(definition, ast.FunctionDef):
+        raise Doubt("it uses a lambda")
+    if _words(code) not in map(_words, twins):
         raise Doubt(f"the source of `{code.co_name}` is not what is running")
     return definition
 
@@ -84,5 +90,11 @@ def _inner_code(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
-def _names(code: CodeType) -> tuple[object, ...]:
-    return code.co_name, code.co_names, code.co_varnames
+def _words(code: CodeType) -> list[object]:
+    """The names and whole numbers that code uses, in order. Its bytecode also depends on the file around it."""
+    named = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+    return [
+        item.argval
+        for item in dis.get_instructions(code)
+        if item.opcode in named or (item.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(item.argval) is int)
+    ]

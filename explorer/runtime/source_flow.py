@@ -307,7 +307,7 @@ class _Frame:
             with contextlib.suppress(ValueError, TypeError, IndexError):
                 if not isinstance(index, ast.Slice):
                     return owner[int(ast.literal_eval(index))]
-                bounds = [part and ast.literal_eval(part) for part in (index.lower, index.upper, index.step)]
+                bounds: list[Any] = [part and ast.literal_eval(part) for part in (index.lower, index.upper, index.step)]
                 return owner[slice(*bounds)]
         self.use(self.value(index))
         return Held(origins(owner), is_container(owner))
