@@ -71,7 +71,7 @@ def _describe(group: Any) -> str:
         if isinstance(group, torch.ScriptObject):
             group = dist.ProcessGroup.unbox(group)
         elif isinstance(group, str):
-            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
         ranks = dist.get_process_group_ranks(group)
     except (RuntimeError, ValueError, KeyError):  # It was made outside `new_group`, or has been destroyed.
         return str(getattr(group, "group_name", group))

@@ -78,6 +78,14 @@ def summarise(reduced: Sequence[Tensor | None]) -> list[Summary | None]:
     ]
 
 
+def norm(tensor: Tensor) -> Tensor:
+    """The Euclidean norm of all elements, finite or not, left on the tensor's device."""
+    stored, wide = _stored(local(tensor))[0], widest(tensor.device)
+    norms = [torch.linalg.vector_norm((part.abs() if part.is_complex() else part).to(wide)) for part in chunks(stored)]
+    total: Tensor = norms[0] if len(norms) == 1 else torch.linalg.vector_norm(torch.stack(norms))
+    return total
+
+
 def fetch(vectors: Sequence[Tensor | None]) -> list[list[float] | None]:
     """The numbers in one-dimensional tensors, with one transfer per device."""
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)

@@ -1,0 +1,47 @@
+"""The recorder that `Model.watch` gives."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from explorer.graph.inventory import HistoryRow
+from explorer.runtime.watching import Watcher
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_REDRAW_SECONDS = 0.5
+_REDRAW_SHARE = 0.05  # of the loop's time, at most
+
+
+class Watch:
+    """Notes each parameter's gradient norm and update-to-weight ratio, once per `step()`.
+
+    >>> import torch, explorer
+    >>> layer = torch.nn.Linear(1, 1, bias=False)
+    >>> model = explorer.Model(layer).set_parameters({"weight": [[2.0]]})
+    >>> watch = model.watch()
+    >>> layer(torch.ones(1)).backward()
+    >>> torch.optim.SGD(layer.parameters(), lr=0.5).step()
+    >>> watch.step()
+    >>> watch.history()
+       step    name  grad_norm  update_ratio  grad_finite
+    0     1  weight        1.0          0.25         True
+    """
+
+    def __init__(self, watcher: Watcher, redraw: Callable[[], None]) -> None:
+        self._watcher, self._redraw = watcher, redraw
+        self._due = 0.0
+
+    def step(self) -> None:
+        """Call this after `optimizer.step()`, and before the gradients are cleared."""
+        self._watcher.step()
+        if (start := time.monotonic()) >= self._due:
+            self._redraw()
+            self._due = start + max(_REDRAW_SECONDS, (time.monotonic() - start) / _REDRAW_SHARE)
+
+    def history(self, last: int | None = None) -> "pd.DataFrame":
+        """A row for each parameter at each step kept, or at the `last` of them. Steps count from 1."""
+        from explorer.tables.model import table
+
+        return table(HistoryRow, self._watcher.rows(last))

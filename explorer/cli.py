@@ -1,0 +1,147 @@
+"""The `explorer` command."""
+
+import argparse
+import os
+import sys
+import tempfile
+import webbrowser
+from collections.abc import Sequence
+from pathlib import Path
+
+import explorer
+from explorer.api import options
+from explorer.graph.errors import ExplorerError, ExplorerValueError
+from explorer.runtime import distributed
+from explorer.runtime.launching import Script
+
+_SUFFIXES = (".explorer.json", ".html", ".svg", ".png", ".pdf", ".dot")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_REFUSED = 2  # as argparse exits on a wrong argument
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _parser()
+    if words[:1] == ["run"]:
+        split = words.index("--") if "--" in words else len(words)
+        args, unknown = parser.parse_known_args(words[:split])
+        if args.script not in words[: words.index(unknown[0]) if unknown else split]:
+            parser.error(f"unrecognized arguments: {unknown[0]} (the script's own arguments go after its name)")
+        args.arguments = unknown + words[split + 1 :]
+    else:
+        args = parser.parse_args(words)
+    try:
+        return int(args.command(args))
+    except BrokenPipeError:  # As in `explorer exclusions | head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ExplorerError, OSError) as error:
+        _say(error)
+        return _REFUSED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("explorer", description="See what PyTorch code really did.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    formats = f"its suffix picks the format: {', '.join(_SUFFIXES)}"
+
+    run = commands.add_parser(
+        "run",
+        help="trace a Python script",
+        allow_abbrev=False,
+        epilog="Other arguments after the script, and all after --, go to the script. Its exit status is passed on.",
+    )
+    run.add_argument("script")
+    run.add_argument("-o", "--output", help=f"the file to write (default: SCRIPT.html); {formats}")
+    options.add_options(run)
+    show = commands.add_parser("show", help="open a trace, TorchScript or .pt2 file in the browser")
+    export = commands.add_parser("export", help="write such a file as a page or a picture")
+    export.add_argument("-o", "--output", required=True, help=f"the file to write; {formats}")
+    for reading in (show, export):
+        reading.add_argument("file")
+        reading.add_argument("--trust", action="store_true", help="load TorchScript, which can run the file's code")
+    for writing in (run, export):
+        writing.add_argument("--no-source", dest="source", action="store_false", help="leave source text out")
+    exclusions = commands.add_parser("exclusions", help="print what the gradient of each of torch's operators needs")
+    exclusions.add_argument("--format", choices=("csv", "json"), default="csv")
+
+    for subparser, command in ((run, _run), (show, _show), (export, _export), (exclusions, _exclusions)):
+        subparser.set_defaults(command=command)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    script = Script(Path(args.script), args.arguments)
+    output = _writable(args.output or f"{script.path.stem}.html")
+    recording, trace = options.start(args), None
+    with script.as_main():
+        try:
+            with recording as trace:
+                status = script.run()
+        except BaseException as error:
+            if trace is None:
+                raise
+            status = script.report(error)
+        output = _for_rank(output)
+        try:
+            trace.save(output, source=args.source)
+        except (ExplorerError, OSError) as error:
+            _say(error)
+            return status or _REFUSED
+    if not args.quiet:
+        _say(f"wrote {len(trace.graph.ops):,} operators to {output}")
+    return status
+
+
+def _show(args: argparse.Namespace) -> int:
+    trace = explorer.load(args.file, trust=args.trust)
+    # The browser reads the page after this process has ended, so it stays, in a folder that only this user can read.
+    page = Path(tempfile.mkdtemp(prefix="explorer-")) / "trace.html"
+    trace.save(page)
+    print(page)
+    if not webbrowser.open(page.as_uri()):
+        _say("no browser could be started. Open that file in one.")
+    return 0
+
+
+def _export(args: argparse.Namespace) -> int:
+    output = _writable(args.output)
+    explorer.load(args.file, trust=args.trust).save(output, source=args.source)
+    return 0
+
+
+def _exclusions(args: argparse.Namespace) -> int:
+    table = explorer.exclusion_table()
+    if args.format == "json":
+        print(table.to_json(orient="records", indent=1))
+    else:
+        print(table.map(_as_text).to_csv(index=False, lineterminator="\n"), end="")
+    sys.stdout.flush()
+    return 0
+
+
+def _as_text(cell: object) -> object:
+    """Keep a spreadsheet from taking a cell for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
+def _writable(name: str) -> Path:
+    """The output's path, checked before a long run and fixed before the script can change folder."""
+    path = Path(name).expanduser().absolute()
+    if not path.name.lower().endswith(_SUFFIXES):
+        raise ExplorerValueError(f"Cannot tell what to write to {name}. End it in one of {', '.join(_SUFFIXES)}.")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ExplorerValueError(f"Cannot write {name}. Name a file in a folder that exists and is writable.")
+    return path
+
+
+def _for_rank(path: Path) -> Path:
+    if (rank := distributed.rank()) is None:
+        return path
+    stem = len(path.name) - next(len(suffix) for suffix in _SUFFIXES if path.name.lower().endswith(suffix))
+    return path.with_name(f"{path.name[:stem]}.rank{rank}{path.name[stem:]}")
+
+
+def _say(message: object) -> None:
+    sys.stderr.write(f"explorer: {message}\n")  # One write, so that the lines of ranks do not mix.

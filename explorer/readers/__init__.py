@@ -1,0 +1,1 @@
+"""Programs that are read without being run: TorchScript, torch.export and fx."""

@@ -1,0 +1,49 @@
+"""FLOPs of a program's operators from their shapes, counted as `torch.utils.flop_counter` does.
+
+Programs hold composites such as `linear`, which that counter only ever sees decomposed.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from explorer.graph.model import Value
+
+Sizes = tuple[int, ...]
+
+
+def _product(left: int) -> Callable[[list[Sizes], Sizes], int]:
+    return lambda inputs, output: 2 * prod(output) * inputs[left][-1]
+
+
+def _convolution(inputs: list[Sizes], output: Sizes) -> int:
+    return 2 * prod(output) * prod(inputs[1][1:])
+
+
+def _transposed_convolution(inputs: list[Sizes], _: Sizes) -> int:
+    return 2 * prod(inputs[0]) * prod(inputs[1][1:])
+
+
+def _attention(inputs: list[Sizes], output: Sizes) -> int:
+    query, key, value = inputs[:3]
+    return 2 * prod(output[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+_FORMULAS = {
+    **dict.fromkeys(("linear", "matmul", "mm", "bmm"), _product(0)),
+    **dict.fromkeys(("addmm", "baddbmm"), _product(1)),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), _transposed_convolution),
+    "scaled_dot_product_attention": _attention,
+}
+
+
+def count(name: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> int | None:
+    """The FLOPs of an operator, or None if it has no formula or a size is not a number."""
+    formula = _FORMULAS.get(name.removeprefix("aten.").partition(".")[0])
+    if formula is None:
+        return None
+    values = [*inputs, *outputs[:1]]
+    sizes = [tuple(size for size in value.shape or () if isinstance(size, int)) for value in values]
+    if any(known != value.shape for known, value in zip(sizes, values, strict=True)):
+        return None
+    return formula(sizes[:-1], sizes[-1])

@@ -1,0 +1,94 @@
+"""What fx graphs and their `.pt2` form have in common: module stacks, and operators that take subgraphs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from explorer.graph.model import CallKind, Value
+from explorer.readers.builder import Builder, Scope
+from explorer.readers.sites import from_stack_trace
+
+_CONTROL_FLOW: dict[str, tuple[CallKind, tuple[str, ...]]] = {
+    "higher_order.cond": ("if", ("then", "else")),
+    "higher_order.while_loop": ("loop", ("condition", "body")),
+    "higher_order.map_impl": ("loop", ("body",)),
+    "higher_order.scan": ("loop", ("body",)),
+    "higher_order.associative_scan": ("loop", ("body",)),
+}
+_GRAD_WRAPPER = "higher_order.wrap_with_set_grad_enabled"
+_WRAPPERS = (_GRAD_WRAPPER, "higher_order.wrap_with_autocast", "higher_order.invoke_subgraph", "higher_order.wrap")
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """An argument that is a graph. `read` adds its nodes on the given inputs, and gives its outputs."""
+
+    name: str
+    arity: int
+    read: Callable[[Sequence[Any]], list[Any]]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Node(NamedTuple):
+    """A node that computes something."""
+
+    op: str
+    arguments: list[tuple[str, Any]]
+    results: list[list[Value]]
+    modules: Iterable[tuple[str, str, str]]  # the key, path and qualified class of each module call around it
+    stack_trace: str
+    torch_fn: Sequence[str]  # a key for the call that the user wrote, and its qualified name; may be empty
+
+
+def add(builder: Builder, node: Node) -> list[list[Any]]:
+    """Add a node inside its module calls. Gives what stands for each of `node.results`."""
+    frames = from_stack_trace(node.stack_trace)
+    modules = [(key, path, kind) for key, path, kind in node.modules if path]
+    scopes = [Scope(key, "module", kind.rpartition(".")[2], path) for key, path, kind in modules]
+    graphs = [argument for _, argument in node.arguments if isinstance(argument, Subgraph)]
+    if not graphs or (node.op not in _CONTROL_FLOW and node.op not in _WRAPPERS):
+        if len(node.torch_fn) == 2 and not (modules and modules[-1][2].startswith("torch.nn.modules.")):
+            scopes.append(Scope(node.torch_fn[0], "call", node.torch_fn[1].rpartition(".")[2]))
+        builder.within(scopes, frames)
+        return builder.op(node.op, node.arguments, node.results, frames, schema(node.op))
+    builder.within(scopes, frames)
+    first = next(at for at, (_, argument) in enumerate(node.arguments) if isinstance(argument, Subgraph))
+    operands = [
+        item
+        for _, argument in node.arguments[first + len(graphs) :]
+        for item in (argument if isinstance(argument, list | tuple) else [argument])
+    ]
+    if node.op in _WRAPPERS:
+        return _unwrap(builder, node, graphs[0], operands)
+    kind, parts = _CONTROL_FLOW[node.op]
+    arguments = [("condition", argument) for _, argument in node.arguments[:first]]
+    with builder.box(kind, node.op.rpartition(".")[2], frames):
+        for part, graph in zip(parts, graphs, strict=True):
+            with builder.box("call", part, frames):
+                arguments.append((part, graph.read(operands[: graph.arity])))
+        return builder.op(node.op, arguments, node.results, frames)
+
+
+def _unwrap(builder: Builder, node: Node, graph: Subgraph, operands: list[Any]) -> list[list[Any]]:
+    """Read the body of a `with` block or a region in place."""
+    outer = builder.grad_mode
+    if node.op == _GRAD_WRAPPER:
+        builder.grad_mode = "on" if node.arguments[0][1] else "no_grad"
+    outputs = iter(graph.read(operands[len(operands) - graph.arity :]))
+    builder.grad_mode = outer
+    return [[next(outputs, None) for _ in values] for values in node.results]
+
+
+def schema(op: str) -> Any:
+    """The schema of an operator such as `aten.add.Tensor`, if this process knows it. Nothing is imported."""
+    parts = op.split(".")
+    if len(parts) != 3 or not all(part.isidentifier() for part in parts):
+        return None
+    try:
+        return torch._C._get_schema(f"{parts[0]}::{parts[1]}", "" if parts[2] == "default" else parts[2])
+    except RuntimeError:
+        return None

@@ -1,0 +1,180 @@
+"""Reads the JSON inside a `.pt2` archive. Its pickles are never opened, and nothing that it names is imported."""
+
+import ast
+import re
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from explorer.graph.model import Dim, Graph, Value
+from explorer.readers import nodes
+from explorer.readers.builder import Builder, Text, non_tensor
+
+SCHEMA_MAJOR = 8
+
+Json = dict[str, Any]
+
+# The format's own numbering, from torch/_export/serde/schema.py.
+DTYPES = dict(
+    enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex32"), 1)
+) | {
+    10: "complex64",
+    11: "complex128",
+    12: "bool",
+    13: "bfloat16",
+    28: "uint16",
+    29: "float8_e4m3fn",
+    30: "float8_e5m2",
+    31: "float8_e4m3fnuz",
+    32: "float8_e5m2fnuz",
+    33: "float8_e8m0fnu",
+    34: "uint32",
+    35: "uint64",
+}
+LAYOUTS = dict(
+    enumerate(("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "_mkldnn", "strided"), 1)
+)
+_MEMORY_FORMATS = dict(enumerate(("contiguous_format", "channels_last", "channels_last_3d", "preserve_format"), 1))
+_SYMBOLS = {"sym_int_values": "SymInt", "sym_float_values": "SymFloat", "sym_bool_values": "SymBool"}
+_INFIX = {"Add": " + ", "Mul": "*", "Pow": "**", "FloorDiv": "//"}
+_MODULE_CALL = re.compile(r"([^,;]*),([^,;]*),([^;]*)")
+
+
+def read(program: Json, files: dict[str, str]) -> Graph:
+    """The graph of a serialised ExportedProgram. `files` has the file of each weight, which tied ones share."""
+    graph, signature = program["graph_module"]["graph"], program["graph_module"]["signature"]
+    root = next((kind for node in graph["nodes"] for _, path, kind in _modules(node) if not path), "program")
+    builder = Builder(root.rpartition(".")[2], "export")
+    specs = [_only(spec) for spec in signature["input_specs"]]
+    inputs: list[Any] = [None] * len(specs)
+    tied: dict[object, list[int]] = {}
+    for at, (kind, spec) in enumerate(specs):
+        if kind in ("parameter", "buffer"):
+            meta = graph["tensor_values"][spec["arg"]["name"]]
+            view = str([meta["sizes"], meta["strides"], meta["storage_offset"]])
+            tied.setdefault((kind, files.get(spec[f"{kind}_name"], at), view), []).append(at)
+    for positions in tied.values():
+        kind, spec = specs[positions[0]]
+        names = [specs[at][1][f"{kind}_name"] for at in positions]
+        ref = builder.state(
+            _value(graph, spec["arg"]["name"], True), names, "buffer" if kind == "buffer" else "parameter"
+        )
+        for at in positions:
+            inputs[at] = ref
+    for at, ((kind, spec), argument) in enumerate(zip(specs, graph["inputs"], strict=True)):
+        for name in _names(argument) if inputs[at] is None else ():
+            role: Any = "input" if kind == "user_input" else "constant"
+            inputs[at] = builder.outside(_value(graph, name, True), spec.get(f"{kind}_name", name), role)
+    given = [ref for ref, (kind, _) in zip(inputs, specs, strict=True) if kind == "user_input"]
+    outputs = zip(signature["output_specs"], _read(builder, graph, inputs), strict=True)
+    return builder.finish(given, [out for spec, out in outputs if _only(spec)[0] in ("user_output", "loss_output")])
+
+
+def _read(builder: Builder, graph: Json, inputs: Sequence[Any]) -> list[Any]:
+    made = {name: item for argument, item in zip(graph["inputs"], inputs, strict=True) for name in _names(argument)}
+
+    def subgraph(body: Json) -> nodes.Subgraph:
+        return nodes.Subgraph(body["name"], len(body["graph"]["inputs"]), partial(_read, builder, body["graph"]))
+
+    for node in graph["nodes"]:
+        names = [found for output in node["outputs"] if (found := _names(output))]
+        arguments = [
+            (given["name"] or f"arg{at}", _argument(given["arg"], made.__getitem__, subgraph))
+            for at, given in enumerate(node["inputs"])
+        ]
+        source = nodes.Node(
+            node["target"].lstrip("_").removeprefix("torch.ops."),
+            arguments,
+            [[_value(graph, name) for name in result] for result in names],
+            _modules(node),
+            node["metadata"].get("stack_trace", ""),
+            node["metadata"].get("torch_fn", "").split(";"),
+        )
+        for result, items in zip(names, nodes.add(builder, source), strict=True):
+            made.update(zip(result, items, strict=True))
+    return [_argument(output, made.__getitem__, subgraph) for output in graph["outputs"]]
+
+
+def _modules(node: Json) -> list[tuple[str, str, str]]:
+    calls = node["metadata"].get("nn_module_stack", "").split(";")
+    return [(found[1], found[2], found[3]) for call in calls if (found := _MODULE_CALL.fullmatch(call))]
+
+
+def _only(union: Json) -> tuple[str, Any]:
+    (member,) = union.items()
+    return member
+
+
+def _names(argument: Json) -> list[str]:
+    names: list[str] = []
+    _argument(argument, names.append, lambda _: None)
+    return names
+
+
+def _argument(argument: Any, named: Callable[[str], Any], subgraph: Callable[[Json], Any]) -> Any:
+    """An argument as Python values, with `named(name)` for each value of the graph."""
+    if isinstance(argument, list):
+        return [_argument(item, named, subgraph) for item in argument]
+    if not isinstance(argument, dict):
+        return argument
+    if "name" in argument:
+        return named(argument["name"])
+    tag, content = _only(argument)
+    special: dict[str, Callable[[Any], Any]] = {"as_name": named, "as_graph": subgraph, **_CONSTANTS}
+    if tag == "as_string_to_argument":
+        return {key: _argument(item, named, subgraph) for key, item in content.items()}
+    return special[tag](content) if tag in special else _argument(content, named, subgraph)
+
+
+def _device(device: Json) -> str:
+    return f"{device['type']}" + ("" if device.get("index") is None else f":{device['index']}")
+
+
+_CONSTANTS: dict[str, Callable[[Any], Any]] = {
+    "as_none": lambda _: None,
+    "as_float": float,  # Infinity and NaN are strings.
+    "as_complex": lambda number: complex(float(number["real"]), float(number["imag"])),
+    "as_device": lambda device: Text(_device(device)),
+    "as_scalar_type": lambda number: Text(f"torch.{DTYPES.get(number, number)}"),
+    "as_layout": lambda number: Text(f"torch.{LAYOUTS.get(number, number)}"),
+    "as_memory_format": lambda number: Text(f"torch.{_MEMORY_FORMATS.get(number, number)}"),
+}
+
+
+def _value(graph: Json, name: str, is_input: bool = False) -> Value:
+    meta = graph["tensor_values"].get(name)
+    if meta is None:
+        return non_tensor(next((kind for key, kind in _SYMBOLS.items() if name in graph.get(key, ())), None), name)
+    shape, layout = tuple(map(_size, meta["sizes"])), LAYOUTS.get(meta["layout"], "unknown")
+    value = Value(shape, DTYPES.get(meta["dtype"]), None, _device(meta["device"]), name=name, layout=layout)
+    # Export does not keep `requires_grad` right for what is computed.
+    return replace(value, stop_gradient=not meta["requires_grad"]) if is_input else value
+
+
+def _size(size: Json) -> Dim:
+    return int(size["as_int"]) if "as_int" in size else _formula(size["as_expr"]["expr_str"])
+
+
+@lru_cache(maxsize=1024)
+def _formula(text: str) -> Dim:
+    """A size from sympy's `srepr`, such as `Mul(Integer(2), Symbol('s0'))`. sympy's own parser would evaluate it."""
+    try:
+        formula = _infix(ast.parse(text, mode="eval").body, True) if len(text) < 2000 else None
+    except (SyntaxError, ValueError, IndexError, MemoryError):
+        return None
+    return int(formula) if formula and formula.isdecimal() else formula
+
+
+def _infix(node: ast.expr, outermost: bool = False) -> str:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+        return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
+    name = node.func.id
+    parts = [_infix(argument, name == "Add" or name not in _INFIX) for argument in node.args]
+    if name in ("Symbol", "Integer"):
+        return parts[0]
+    if name not in _INFIX:
+        return f"{name}({', '.join(parts)})"
+    text = _INFIX[name].join(parts).replace("+ -", "- ")
+    return text if outermost else f"({text})"

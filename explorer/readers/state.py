@@ -1,0 +1,41 @@
+"""The parameters and buffers of a program that is in memory."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from explorer.graph.model import Value
+from explorer.readers.builder import Builder, Ref
+from explorer.runtime import holdings
+from explorer.runtime.sizes import nbytes
+
+
+def describe(tensor: Tensor) -> Value:
+    """A real tensor's metadata."""
+    return Value(
+        None if is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape),
+        str(tensor.dtype).removeprefix("torch."),
+        not tensor.requires_grad,
+        str(tensor.device),
+        nbytes=nbytes(tensor),
+        layout=str(tensor.layout).removeprefix("torch."),
+    )
+
+
+def add(builder: Builder, tensors: Iterable[tuple[str, Any, Any]]) -> dict[str, Ref]:
+    """Add each distinct one of these `(name, role, tensor)`. Gives their values under all their names."""
+    distinct: dict[int, tuple[Tensor, Any, list[str]]] = {}
+    for name, role, tensor in tensors:
+        distinct.setdefault(id(tensor), (tensor, role, []))[2].append(name)
+    known = {}
+    for tensor, role, names in distinct.values():
+        known.update(dict.fromkeys(names, builder.state(describe(tensor), names, role)))
+    return known
+
+
+def add_all(builder: Builder, module: nn.Module) -> dict[str, Ref]:
+    """Add all of a module's parameters and buffers."""
+    held = [("parameter", holdings.held(module, "parameter")), ("buffer", holdings.held(module, "buffer"))]
+    return add(builder, [(name, role, one.tensor) for role, found in held for one in found for name in one.names])

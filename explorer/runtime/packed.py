@@ -1,0 +1,36 @@
+"""The weights of quantized modules, which live in packed C++ objects that `named_parameters` does not see."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NAMESPACES = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")
+
+
+def is_packed(value: Any) -> bool:
+    """Whether an attribute holds packed weights."""
+    return isinstance(value, torch.ScriptObject) and _kind(value).startswith(_NAMESPACES)
+
+
+def unpack(attribute: str, packed: Any, dtype: object) -> Iterator[tuple[str, Tensor]]:
+    """Copies of the tensors in a packed attribute, by name. `dtype` is that of the module which holds it."""
+    suffix = attribute.removeprefix("_packed_weight") if attribute.startswith("_packed_weight") else ""
+    if _kind(packed).endswith("CellParamsBase"):
+        kind, biases, _, _, layers = packed.__getstate__()[0]
+        weights, inner_biases = zip(*(layer.unpack() for layer in layers), strict=True) if layers else ((), ())
+        for side, weight in zip(("ih", "hh"), weights, strict=False):
+            yield f"weight_{side}", weight.half() if kind == "quantized_fp16" else weight
+        yield from zip(("bias_ih", "bias_hh"), biases or inner_biases, strict=False)
+        return
+    parts = packed.unpack()
+    weight, bias = (parts, None) if isinstance(parts, Tensor) else parts
+    # Half-precision weights are widened on the way out. TorchScript holds a dtype as its number.
+    yield f"weight{suffix}", weight.half() if dtype in (torch.float16, 5) else weight
+    if bias is not None:
+        yield f"bias{suffix}", bias
+
+
+def _kind(packed: Any) -> str:
+    return str(packed._type().qualified_name())

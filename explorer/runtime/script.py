@@ -1,0 +1,172 @@
+"""All use of TorchScript, which torch has deprecated. Nothing here runs on import, so the rest works without it."""
+
+import contextlib
+import copy
+import io
+import textwrap
+import types
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from explorer.graph.errors import ExplorerError, ExplorerValueError
+
+ENTER, LEAVE = "explorer::enter", "explorer::leave"
+
+
+def is_scripted(module: object) -> bool:
+    """Whether this is a scripted, traced or loaded TorchScript module."""
+    return isinstance(module, getattr(getattr(torch, "jit", None), "ScriptModule", ()))
+
+
+def is_function(function: object) -> bool:
+    """Whether this is a scripted or traced function."""
+    return isinstance(function, getattr(torch._C, "ScriptFunction", ()))
+
+
+def type_name(module: nn.Module) -> str:
+    """The name of a module's class, from before it was scripted."""
+    return str(module.original_name) if is_scripted(module) else type(module).__name__
+
+
+@contextlib.contextmanager
+def _api(name: str, failure: str) -> Iterator[Any]:
+    function = getattr(getattr(torch, "jit", None), name, None)
+    if function is None:
+        raise ExplorerError(f"torch {torch.__version__} has no TorchScript. Use torch.export and .pt2 files instead.")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*torch\.jit\.\w+`? is (deprecated|not supported)")
+            yield function
+    except ExplorerError:
+        raise
+    except Exception as error:  # The compiler raises a dozen unrelated types.
+        raise ExplorerValueError(f"{failure}\n{type(error).__name__}: {str(error).strip()}") from error
+
+
+def scripted(module: nn.Module) -> Any:
+    """A TorchScript module as it is, or an eager one compiled from its source."""
+    if is_scripted(module):
+        return module
+    failure = (
+        f"TorchScript cannot compile {type_name(module)}. Trace it with Model.from_function(module, inputs), "
+        "or see its graph with explorer.trace()."
+    )
+    with _api("script", failure) as compile_module:
+        return compile_module(module)
+
+
+def trace(module: nn.Module, inputs: tuple[Any, ...]) -> nn.Module:
+    """Run a module once, and keep the operators that ran."""
+    with _api(
+        "trace", f"Tracing {type_name(module)} failed. It must take and return tensors, or nests of them."
+    ) as run:
+        traced: nn.Module = run(module, inputs, check_trace=False, strict=False)
+    return traced
+
+
+def load(path: Path, device: str | torch.device | None) -> nn.Module:
+    """Load a TorchScript archive, which runs code that it holds."""
+    failure = f"torch cannot load {path}. If it uses custom operators, import their library first."
+    with _api("load", failure) as load_module:
+        module: nn.Module = load_module(str(path), map_location=device)
+    return module
+
+
+def serialise(module: nn.Module) -> bytes:
+    """The bytes of a TorchScript archive."""
+    archive = io.BytesIO()
+    with _api("save", f"TorchScript cannot save {type_name(module)}.") as save_module:
+        save_module(scripted(module), archive)
+    return archive.getvalue()
+
+
+def duplicate(module: nn.Module) -> nn.Module:
+    """A copy with a TorchScript class of its own where possible, since `define` adds a method to the whole class."""
+    try:
+        with _api("load", "") as load_module:
+            twin: nn.Module = load_module(io.BytesIO(serialise(module)))
+    except ExplorerValueError:  # It calls back into Python.
+        with torch.no_grad():
+            twin = copy.deepcopy(module)
+    trainable = {name: parameter.requires_grad for name, parameter in module.named_parameters()}
+    for name, parameter in twin.named_parameters():
+        parameter.requires_grad_(trainable.get(name, False))
+    return twin
+
+
+def define(module: Any, source: str) -> None:
+    """Compile methods into a TorchScript module."""
+    if not is_scripted(module):
+        raise ExplorerValueError(
+            f"{type_name(module)} is an eager module, and only TorchScript ones can be given methods from source. "
+            "Use Model(torch.jit.script(module)) or Model.from_function."
+        )
+    known: Any = types.SimpleNamespace(torch=torch, Tensor=Tensor, F=nn.functional)
+    with _api("script", f"TorchScript cannot add this source to {type_name(module)}."):
+        resolve = torch._jit_internal.createResolutionCallbackFromEnv(known)
+        module._c._define(module._concrete_type, textwrap.dedent(source) + "\n", resolve)
+
+
+def attributes(module: Any) -> dict[str, object]:
+    """A TorchScript module's own attributes, its parameters, buffers and children among them."""
+    return dict(torch._C._jit_debug_module_iterators(module._c)["named_attributes"])  # type: ignore[attr-defined]
+
+
+def methods(module: Any) -> dict[str, Any]:
+    """A TorchScript module's compiled methods, each with a `schema`, a `graph` and its `code`."""
+    return {name: module._c._get_method(name) for name in module._c._method_names()}
+
+
+def ir(module: nn.Module, method: str) -> str:
+    """The text of `flatten`'s graph, with the same value ids and without the markers."""
+    graph = flatten(scripted(module), method)
+    for marker in graph.findAllNodes(ENTER) + graph.findAllNodes(LEAVE):
+        marker.destroy()
+    return str(graph)
+
+
+def flatten(program: Any, method: str) -> Any:
+    """A method's or function's graph with every call inlined, and each module call between two marker nodes.
+
+    torch's own inliner forgets the lists that hold a module, and where one call ends and the next begins.
+    """
+    if is_function(program):
+        return program.inlined_graph
+    if method not in (known := methods(program)):
+        raise ExplorerValueError(
+            f"{type_name(program)} has no compiled method {method!r}. It has: {', '.join(known) or 'none'}."
+        )
+    graph = _inline_modules(program, method, "")
+    torch._C._jit_pass_inline(graph)
+    return graph
+
+
+def _inline_modules(module: Any, method: str, path: str) -> Any:
+    graph = module._c._get_method(method).graph.copy()
+    owners = {next(graph.inputs()).unique(): (path, module)}
+    for node in graph.findAllNodes("prim::GetAttr"):
+        owner_path, owner = owners.get(node.input().unique(), ("", None))
+        if owner is not None and (name := node.s("name")) in owner._modules:
+            owners[node.output().unique()] = (f"{owner_path}.{name}".lstrip("."), owner._modules[name])
+    for node in graph.findAllNodes("prim::CallMethod"):
+        receiver, *arguments = node.inputs()
+        if receiver.unique() not in owners:
+            continue
+        callee_path, callee = owners[receiver.unique()]
+        body = _inline_modules(callee, node.s("name"), callee_path)
+        graph.setInsertPoint(node)
+        enter = graph.insertNode(graph.create(ENTER, arguments, 0))
+        enter.copyMetadata(node)
+        enter.s_("path", callee_path).s_("type", type_name(callee)).s_("method", node.s("name"))
+        results = graph.insertGraph(body, [receiver, *arguments])
+        graph.insertNode(graph.create(LEAVE, results, 0))
+        for old, new in zip(node.outputs(), results, strict=True):
+            old.replaceAllUsesWith(new)
+        graph.setInsertPoint(graph.block())
+        node.destroy()
+    return graph

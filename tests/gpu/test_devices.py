@@ -1,0 +1,165 @@
+"""What must hold on a GPU. A test that takes `device` also runs on the CPU, so that it is itself tested."""
+
+import contextlib
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import explorer
+from tests.cases.counting import Operators
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+READS = {"aten._local_scalar_dense.default", "aten.item.default", "aten.equal.default", "aten.nonzero.default"}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return request.param
+
+
+def build(device):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Dropout(), nn.LayerNorm(512), nn.Linear(512, 128))
+    model.to(device)
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), torch.randn(128, 256, device=device)
+
+
+def step(model, optimizer, batch):
+    optimizer.zero_grad()
+    loss = model(batch).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+@contextlib.contextmanager
+def without_synchronising(device):
+    if device == "cpu":
+        with Operators() as seen:
+            yield
+        assert not READS & set(seen.names)
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """The devices of the tensors whose numbers are fetched. On the CPU that is no operator, so no mode sees it."""
+    fetched = []
+    for name in ("tolist", "item", "numpy", "cpu"):
+
+        def counted(tensor, *args, original=getattr(torch.Tensor, name)):  # noqa: B008
+            fetched.append(tensor.device.type)
+            return original(tensor, *args)
+
+        monkeypatch.setattr(torch.Tensor, name, counted)
+    return fetched
+
+
+@pytest.mark.parametrize("options", [{}, {"stats": True, "time": True}])
+def test_traced_equals_untraced(device, options):
+    results = []
+    for recording in (contextlib.nullcontext(), explorer.trace(**options)):
+        model, optimizer, batch = build(device)
+        with recording:
+            loss = step(model, optimizer, batch)
+        results.append([loss, *model.parameters(), *(p.grad for p in model.parameters()), torch.rand(3, device=device)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_nothing_synchronises_by_default(device, transfers):
+    model, optimizer, batch = build(device)
+    step(model, optimizer, batch)
+    view = explorer.Model(model, optimizer)
+    with without_synchronising(device):
+        with explorer.trace() as trace:
+            step(model, optimizer, batch)
+        tables = [trace.ops(), trace.tensors(), view.parameters(), view.modules(), view.memory(), view.attributes()]
+        view.watch().step()
+    assert transfers == [] and all(len(table) for table in tables)
+    assert set(trace.findings().severity) <= {"info"}
+
+
+def test_statistics_take_one_transfer(device, transfers):
+    model, optimizer, batch = build(device)
+    with explorer.trace(stats=True) as trace:
+        step(model, optimizer, batch)
+    assert any(value.stats for value in trace.graph.values)
+    assert transfers.count(device) == 1
+    assert explorer.Model(model).parameters(stats=True).grad_norm.notna().all()
+    assert transfers.count(device) == 2
+
+
+def test_backward_is_seen_on_autograds_thread(device):
+    model, optimizer, batch = build(device)
+    threads = []
+    model[0].weight.register_hook(lambda _: threads.append(threading.get_ident()))
+    with explorer.trace() as trace:
+        step(model, optimizer, batch)
+    assert (threads == [threading.get_ident()]) == (device == "cpu")
+    products = trace.ops().query("phase == 'backward' and op == 'aten.mm.default'")
+    assert products.module.tolist() == ["model.4", "model.4", "model.0"]
+    assert products.forward_op.notna().all()
+
+
+def test_a_trace_keeps_no_tensor_alive(device):
+    model, optimizer, batch = build(device)
+    with explorer.trace() as trace:
+        step(model, optimizer, batch)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (batch, *model.parameters())]
+    del model, optimizer, batch
+    gc.collect()
+    assert [storage() for storage in storages] == [None] * 7 and len(trace.ops())
+
+
+@needs_cuda
+def test_no_device_memory_is_kept():
+    step(*build("cuda"))  # cuBLAS keeps a workspace for each thread.
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with explorer.trace(stats=True, time=True) as trace:
+        step(*build("cuda"))
+    gc.collect()
+    assert torch.cuda.memory_allocated() == before and len(trace.ops())
+
+
+@needs_cuda
+def test_exclusions_use_no_device_memory():
+    model, _, batch = build("cuda")
+    explorer.Model(model).exclusions(batch)  # Fake tensors touch the device once, to make its context.
+    torch.cuda.reset_peak_memory_stats()
+    assert len(explorer.Model(model).exclusions(batch))
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+@needs_cuda
+def test_time_is_the_kernels_and_not_the_launch():
+    matrix = torch.randn(8192, 8192, device="cuda")
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(2):
+        start.record()
+        matrix @ matrix
+        end.record()
+    end.synchronize()
+    with explorer.trace(time=True) as trace:
+        matrix @ matrix
+    assert trace.ops().seconds.sum() == pytest.approx(start.elapsed_time(end) / 1000, rel=0.5)
+
+
+@needs_cuda
+def test_saved_bytes_are_what_the_allocator_holds():
+    model, optimizer, batch = build("cuda")
+    step(model, optimizer, batch)
+    before = torch.cuda.memory_allocated()
+    with explorer.trace() as trace:
+        loss = model(batch.clone()).sum()
+    held = torch.cuda.memory_allocated() - before
+    assert loss.requires_grad and trace.saved_bytes == pytest.approx(held, rel=0.01)

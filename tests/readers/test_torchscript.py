@@ -1,0 +1,152 @@
+import io
+import re
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+from explorer.graph.errors import ExplorerError
+from explorer.graph.flow import enclosing_calls, uses
+from explorer.graph.lint import lint
+from explorer.readers import programs, torchscript
+from explorer.runtime import script
+from tests.cases.models import MODELS
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.gain = 3
+
+    def forward(self, x):
+        return self.linear(self.linear(x)).relu_() * self.gain
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.unused = nn.Parameter(torch.ones(1))
+        self.last = nn.Identity()
+
+    def forward(self, x, repeats: int = 2):
+        x = self.blocks[0](x)
+        for _ in range(repeats):
+            if x.sum() > 0:  # noqa: SIM108
+                x = self.blocks[1](x)
+            else:
+                x = torch.cat([x, x])
+        return self.last(x)
+
+
+def read(module, method="forward"):
+    graph = torchscript.read(module, method)
+    lint(graph)
+    return graph
+
+
+def reloaded(module):
+    return torch.jit.load(io.BytesIO(script.serialise(module)))
+
+
+def around(graph, op):
+    return [graph.calls[call].name for call in enclosing_calls(graph, op.call)][-2::-1]
+
+
+@pytest.mark.parametrize("prepare", [torch.jit.script, reloaded])
+def test_modules_and_control_flow_are_boxes(prepare):
+    graph = read(prepare(Branching()))
+    linears = [op for op in graph.ops if op.name == "aten.linear.default"]
+    assert [graph.calls[op.call].module for op in linears] == ["blocks.0.linear"] * 2 + ["blocks.1.linear"] * 2
+    assert len({op.call for op in linears}) == 4
+    assert around(graph, linears[2]) == ["Loop", "If", "then", "Block", "Linear"]
+    assert around(graph, next(op for op in graph.ops if op.name == "aten.cat.default")) == ["Loop", "If", "else"]
+    assert {call.kind for call in graph.calls} == {"root", "module", "loop", "if", "call"}
+    assert graph.calls[-1].module == "last"
+    assert [graph.values[value].name for value in linears[0].inputs] == [
+        "x",
+        "blocks.0.linear.weight",
+        "blocks.0.linear.bias",
+    ]
+    assert [(graph.values[v].name, graph.values[v].type) for v in graph.calls[0].inputs] == [
+        ("x", "Tensor"),
+        ("repeats", "int"),
+    ]
+    assert graph.ops[graph.values[graph.calls[0].outputs[0]].producer].name == "prim.Return"
+    product = next(op for op in graph.ops if op.name == "aten.mul.Scalar")
+    assert product.attributes == (("other", "3"),)
+    site = graph.sites[product.site]
+    assert (site.file, site.text) == ("test_torchscript.py", "return self.linear(self.linear(x)).relu_() * self.gain")
+
+
+def test_value_ids_are_those_of_the_text():
+    module = torch.jit.script(Branching())
+    graph, text = read(module), script.ir(module, "forward")
+    assert "explorer" not in re.sub("#.*", "", text)
+    for op in graph.ops:
+        if op.name.startswith("aten."):
+            name = re.escape(graph.values[op.outputs[0]].name)
+            assert re.search(rf"{name} : .* = aten::{op.name.split('.')[1]}\(", text)
+
+
+def traced(name):
+    model, inputs = MODELS[name]()
+
+    class Logits(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model.eval()
+
+        def forward(self, x):
+            return self.model(x).logits
+
+    return torch.jit.trace(Logits(), next(iter(inputs.values())), check_trace=False)
+
+
+PROGRAMS = {
+    "resnet": lambda: traced("resnet"),
+    "bert": lambda: reloaded(traced("bert")),
+    "encoder": lambda: torch.jit.script(nn.TransformerEncoderLayer(8, 2, 16)),
+    "lstm": lambda: torch.jit.script(nn.Sequential(nn.LSTM(2, 2).eval()).append(nn.Identity())[0].train()),
+    "frozen": lambda: torch.jit.freeze(torch.jit.script(Block().eval())),
+    "quantized": lambda: torch.jit.script(torch.ao.quantization.quantize_dynamic(Block())),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_operators_are_those_of_torchs_own_inlining(name):
+    module = PROGRAMS[name]()
+    method = next(method for method in script.methods(module) if method.startswith("forward"))
+    graph = read(module, method)
+    text = re.sub("#.*", "", str(module._c._get_method(method).inlined_graph))
+    expected = Counter(re.findall(r"= (?:aten|quantized)::(\w+)", text))
+    found = Counter(op.name.split(".")[1] for op in graph.ops if not op.name.startswith("prim."))
+    assert found >= expected and expected
+    used = {value for op in graph.ops for value in op.inputs}
+    assert all(state.values[0] in used for state in graph.states if state.role == "parameter")
+
+
+def test_a_traced_module_has_shapes():
+    graph = read(torch.jit.trace(Block(), torch.ones(5, 4)))
+    assert graph.values[graph.calls[0].outputs[0]].shape == (5, 4)
+    assert graph.ops[0].flops == 2 * 5 * 4 * 4
+
+
+def test_a_reader_depends_on_a_write_through_a_view():
+    @torch.jit.script
+    def update(x):
+        x[0].add_(1)
+        return x * 2
+
+    graph = programs.read(update)
+    lint(graph)
+    assert [(use.source, use.kind) for use in uses(graph) if use.target == 2] == [(1, "alias"), (None, "data")]
+
+
+def test_an_unknown_method_lists_the_known():
+    with pytest.raises(ExplorerError, match=r"Block has no compiled method 'encode'. It has: forward"):
+        read(torch.jit.script(Block()), "encode")

@@ -1,0 +1,137 @@
+import csv
+import io
+import json
+import signal
+import subprocess
+import sys
+import webbrowser
+
+import pandas as pd
+import pytest
+import torch
+
+import explorer
+from explorer.cli import main
+
+TRAIN = """
+import os, sys
+import torch
+from layers import build
+
+model = build()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for size in (1, 2, 3):
+    optimizer.zero_grad()
+    loss = model(torch.ones(size, 4)).sum()
+    loss.backward()
+    optimizer.step()
+print(__name__, sys.argv)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "layers", raising=False)
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/layers.py").write_text("import torch\nbuild = lambda: torch.nn.Sequential(torch.nn.Linear(4, 2))")
+    return tmp_path
+
+
+def run(folder, *words, ending=""):
+    (folder / "code/train.py").write_text(TRAIN + ending)
+    return main(["run", "code/train.py", "-o", "out.explorer.json", *words])
+
+
+def test_run_passes_arguments_and_takes_the_magics_options(folder, capsys):
+    before = sys.argv[:], sys.path[:], sys.modules["__main__"], signal.getsignal(signal.SIGTERM)
+    assert run(folder, "--lr", "3", "--step", "2", "--stat", "--", "--step", "-o", ending="os.chdir('code')") == 0
+    assert capsys.readouterr().out == "__main__ ['code/train.py', '--lr', '3', '--stat', '--step', '-o']\n"
+    assert before == (sys.argv, sys.path, sys.modules["__main__"], signal.getsignal(signal.SIGTERM))
+    trace = explorer.load(folder / "out.explorer.json")
+    (product,) = trace.ops().query("op == 'aten.addmm.default'").itertuples()
+    assert (product.module, product.line) == ("model.0", 10)
+    assert trace.tensors()["shape"][product.outputs[0]] == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "said", "failure"),
+    [
+        ("sys.exit(3)", 3, "", None),
+        ("sys.exit()", 0, "", None),
+        ("sys.exit('no data')", 1, "no data\n", None),
+        ("signal = __import__('signal'); signal.raise_signal(signal.SIGTERM)", 143, "", None),
+        ("raise KeyboardInterrupt", 130, "KeyboardInterrupt", "KeyboardInterrupt"),
+        ("model(torch.ones(5))", 1, "RuntimeError: mat1 and mat2", "RuntimeError"),
+    ],
+)
+def test_run_saves_however_the_script_ends(folder, capsys, ending, status, said, failure):
+    assert run(folder, "--quiet", ending=ending) == status
+    errors = capsys.readouterr().err
+    assert said in errors and "explorer/" not in errors
+    trace = explorer.load(folder / "out.explorer.json")
+    assert "optimizer" in set(trace.ops().phase)
+    assert (trace.graph.failure and trace.graph.failure.type) == failure
+
+
+def test_a_syntax_error_is_pythons_own(folder, capsys):
+    assert run(folder, ending="def") == 1
+    assert "SyntaxError" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["-o", "out.txt"], "End it in one of"), (["-o", "no/out.html"], "Cannot write"), (["--step", "0"], "step must")],
+)
+def test_wrong_options_are_refused_before_the_script_runs(folder, capsys, words, message):
+    assert run(folder, *words) == 2
+    output = capsys.readouterr()
+    assert message in output.err and output.out == ""
+
+
+@pytest.mark.parametrize("command", [["run"], ["show"], ["export", "-o", "out.svg"]])
+def test_a_missing_file_is_one_line(capsys, command):
+    assert main([*command, "absent.py"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "absent.py" in line
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_export_needs_trust_for_torchscript(folder, capsys):
+    torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2))).save("model.pt")
+    assert main(["export", "model.pt", "-o", "out.svg"]) == 2
+    assert "--trust" in capsys.readouterr().err and not (folder / "out.svg").exists()
+    assert main(["export", "model.pt", "-o", "out.svg", "--trust"]) == 0
+    assert "Linear" in (folder / "out.svg").read_text()
+
+
+def test_show_opens_a_page(folder, capsys, monkeypatch):
+    opened = []
+    monkeypatch.setattr(webbrowser, "open", opened.append)
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    run(folder)
+    assert main(["show", "out.explorer.json"]) == 0
+    (page,) = folder.glob("explorer-*/*.html")
+    assert opened == [page.as_uri()] and page.read_text().startswith("<!doctype html>")
+    assert "no browser" in capsys.readouterr().err
+
+
+def test_exclusions_in_both_formats(capsys):
+    main(["exclusions", "--format", "json"])
+    records = json.loads(capsys.readouterr().out)
+    main(["exclusions"])
+    rows = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+    assert [row["op"] for row in rows] == [row["op"] for row in records] == explorer.exclusion_table().op.tolist()
+
+
+def test_csv_keeps_text_as_text(capsys, monkeypatch):
+    monkeypatch.setattr(explorer, "exclusion_table", lambda: pd.DataFrame({"op": ["=1+1", 'a,"b"'], "count": [-1, 2]}))
+    main(["exclusions"])
+    assert list(csv.reader(io.StringIO(capsys.readouterr().out)))[1:] == [["'=1+1", "-1"], ['a,"b"', "2"]]
+
+
+def test_as_a_module_it_exits_with_the_scripts_status(folder):
+    (folder / "script.py").write_text("import sys, torch\ntorch.ones(2) + 1\nsys.exit(int(sys.argv[1]))")
+    command = [sys.executable, "-m", "explorer", "run", "script.py", "7", "-o", "out.dot"]
+    assert subprocess.run(command, check=False).returncode == 7
+    assert "digraph" in (folder / "out.dot").read_text()
