@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -74,9 +73,8 @@ def _box(view: View | None, row: Mapping[str, Cell]) -> str | None:
     if isinstance(value, int):
         return view.key_of_value(value)
     for name in (row.get("name"), row.get("module")):
-        with suppress(ExplorerValueError):
-            if isinstance(name, str):
-                return view.locate(name)
+        if isinstance(name, str) and (key := view.find(name)) is not None:
+            return key
     return None
 
 

@@ -16,6 +16,7 @@ from explorer.graph.view import Details, Link, Node, Notice, Tensor
 MAX_LISTED = 12
 _MAX_LINKS = 6
 _Item = TypeVar("_Item")
+_Row = TypeVar("_Row")
 
 
 def path_to(box: Box) -> tuple[Link, ...]:
@@ -35,11 +36,11 @@ class Inspector:
         for operand in operands(graph):
             self._operands.setdefault(operand.op, []).append(operand)
 
-    def details(self, box: Box, node: Node, notices: tuple[Notice, ...]) -> Details:
+    def details(self, box: Box, node: Node, notices: list[Notice]) -> Details:
         """Everything about a box."""
         omitted: list[tuple[str, int]] = []
 
-        def listed(field: str, items: Sequence[_Item], describe: Callable[[_Item], Tensor]) -> tuple[Tensor, ...]:
+        def listed(field: str, items: Sequence[_Item], describe: Callable[[_Item], _Row]) -> tuple[_Row, ...]:
             if len(items) > MAX_LISTED:
                 omitted.append((field, len(items) - MAX_LISTED))
             return tuple(describe(item) for item in items[:MAX_LISTED])
@@ -60,7 +61,7 @@ class Inspector:
             attributes=self._attributes(box),
             sites=self._sites(box),
             counterpart=self._counterpart(box),
-            notices=notices,
+            notices=listed("notices", notices, lambda notice: notice),
             omitted=tuple(omitted),
         )
 

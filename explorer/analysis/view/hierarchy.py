@@ -39,6 +39,9 @@ class Hierarchy:
         self.of_call: list[Box] = []  # a call without a box of its own is found in the one around it
         for index, call in enumerate(graph.calls):
             self.of_call.append(own.get(index) or self.of_call[call.parent or 0])
+        self.failed: Box | None = None  # the innermost box that the exception came from
+        if (failure := graph.failure) is not None:
+            self.failed = self.of_call[failure.call] if failure.op is None else self.of_op[failure.op]
 
     def inside(self, box: Box) -> list[Box]:
         """A box and all its descendants."""

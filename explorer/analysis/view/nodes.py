@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import Literal
 
+from explorer.analysis.memory import saved_memory
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.graph.model import Graph, Severity, Value
@@ -35,14 +36,13 @@ class Totals:
 class Nodes:
     """Makes the `Node` of any box."""
 
-    def __init__(
-        self, tree: Hierarchy, saved: Mapping[int, int] | None, severities: Mapping[Box, Severity], failed: Box | None
-    ) -> None:
+    def __init__(self, tree: Hierarchy, severities: Mapping[Box, Severity]) -> None:
         graph = tree.graph
-        self._tree, self._severities, self._failed = tree, severities, failed
+        self._tree, self._severities = tree, severities
+        memory = saved_memory(graph)
         self._flops = Totals(tree, enumerate(op.flops for op in graph.ops))
         self._seconds = Totals(tree, enumerate(op.seconds for op in graph.ops))
-        self._saved = None if saved is None else Totals(tree, saved.items())
+        self._saved = None if memory.peak is None else Totals(tree, memory.by_op.items())
         self._ops = [0, *accumulate(len(box.hidden) + (box.op is not None) for box in tree.boxes)]
         self._learning = _learning_tensors(graph)
         self._flowing = Totals(tree, ((op, 1) for op in _flowing_ops(graph, self._learning)))
@@ -69,7 +69,7 @@ class Nodes:
             device=value.device,
             gradient=self._gradient(box, value),
             severity=self._severities.get(box),
-            failed=self._failed is not None and box.holds(self._failed),
+            failed=self._tree.failed is not None and box.holds(self._tree.failed),
         )
 
     def result(self, box: Box) -> int | None:

@@ -1,43 +1,51 @@
 """Findings as the viewer lists them: worst first, those with one cause together, each with a box to go to."""
 
-from collections.abc import Iterable
+from bisect import bisect_left
 
+from explorer.analysis.findings import findings, together
 from explorer.analysis.view.box import Box
-from explorer.analysis.view.wording import plural
-from explorer.graph.model import Finding, Graph, Severity
+from explorer.analysis.view.directory import Directory
+from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.graph.model import Finding, Severity
 from explorer.graph.view import Notice
 
-RANK: dict[Severity, int] = {"error": 0, "warning": 1, "info": 2}
-_NAMED = 3
 
+class Notices:
+    """A graph's findings, placed in its boxes."""
 
-def to_notices(graph: Graph, placed: Iterable[tuple[Finding, Box | None]]) -> tuple[Notice, ...]:
-    """One notice for the findings that share a kind, a cause and a line."""
-    groups: dict[object, list[tuple[Finding, Box | None]]] = {}
-    for finding, box in placed:
-        about_many = finding.subject is not None and finding.severity != "error"
-        cause = (finding.kind, finding.severity, finding.cause, finding.site)
-        groups.setdefault(cause if about_many else finding, []).append((finding, box))
-    notices = [_notice(graph, group) for group in groups.values()]
-    return tuple(sorted(notices, key=lambda notice: RANK[notice.severity]))
+    def __init__(self, tree: Hierarchy, directory: Directory) -> None:
+        self._tree, self._directory = tree, directory
+        self._findings = findings(tree.graph)  # worst first
+        self.worst: dict[Box, Severity] = {}  # for each box that holds any
+        self._places: list[tuple[int, int]] = []
+        for position, finding in enumerate(self._findings):
+            place = self._place(finding) or tree.root
+            self._places.append((place.index, position))
+            box: Box | None = place
+            while box is not None and box not in self.worst:
+                self.worst[box] = finding.severity
+                box = box.parent
+        self._places.sort()
 
+    def inside(self, box: Box) -> list[Notice]:
+        """The notices of a box and all that it holds."""
+        if box not in self.worst:
+            return []
+        first, end = (bisect_left(self._places, (index, 0)) for index in (box.index, box.end))
+        found = tuple(self._findings[at] for at in sorted(position for _, position in self._places[first:end]))
+        return [self._notice(finding) for finding in together(self._tree.graph, found)]
 
-def worst_inside(placed: Iterable[tuple[Finding, Box | None]]) -> dict[Box, Severity]:
-    """The worst severity in each box that holds a finding."""
-    worst: dict[Box, Severity] = {}
-    for finding, box in sorted(placed, key=lambda pair: RANK[pair[0].severity]):
-        while box is not None and box not in worst:
-            worst[box] = finding.severity
-            box = box.parent
-    return worst
+    def _notice(self, finding: Finding) -> Notice:
+        key = (self._place(finding) or self._tree.root).key or None
+        site = None if finding.site is None else self._tree.graph.sites[finding.site]
+        return Notice(finding.kind, finding.severity, finding.message, key, site)
 
-
-def _notice(graph: Graph, group: list[tuple[Finding, Box | None]]) -> Notice:
-    first, box = group[0]
-    others = [name for name in dict.fromkeys(finding.subject for finding, _ in group) if name and name != first.subject]
-    message = first.message
-    if others:
-        rest = f" and {plural(len(others) - _NAMED, 'other')}" if len(others) > _NAMED else ""
-        message += f" The same goes for {', '.join(f'`{name}`' for name in others[:_NAMED])}{rest}."
-    site = None if first.site is None else graph.sites[first.site]
-    return Notice(first.kind, first.severity, message, None if box is None else box.key, site)
+    def _place(self, finding: Finding) -> Box | None:
+        if finding.op is not None:
+            return self._tree.of_op[finding.op]
+        if finding.kind == "error" and self._tree.failed is not None:
+            return self._tree.failed
+        path = finding.module or ""
+        while path and path not in self._directory.modules:  # one that never ran is shown at the nearest that did
+            path = path.rpartition(".")[0]
+        return self._directory.modules.get(path)

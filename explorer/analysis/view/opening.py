@@ -1,18 +1,9 @@
 """Chooses the first view: the problem if there is one, and otherwise the main module with one repeated block."""
 
 from explorer.analysis.view.box import Box
-from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.wiring import user_level
 
 _MAX_SHOWN = 28  # boxes; about what stays readable in a notebook's output
-
-
-def failed_box(tree: Hierarchy) -> Box | None:
-    """The innermost box that the exception came from."""
-    failure = tree.graph.failure
-    if failure is None:
-        return None
-    return tree.of_call[failure.call] if failure.op is None else tree.of_op[failure.op]
 
 
 def problem_view(problem: Box) -> tuple[list[Box], Box]:

@@ -1,6 +1,5 @@
 """The one object through which the viewer, the pictures and the summary read a graph."""
 
-import difflib
 import math
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,19 +8,18 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from explorer.analysis.findings import findings
-from explorer.analysis.memory import saved_memory
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.details import Inspector, path_to
+from explorer.analysis.view.directory import Directory
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.levels import Edges
 from explorer.analysis.view.nodes import Nodes, Totals
-from explorer.analysis.view.notices import to_notices, worst_inside
-from explorer.analysis.view.opening import failed_box, main_view, problem_view
+from explorer.analysis.view.notices import Notices
+from explorer.analysis.view.opening import main_view, problem_view
 from explorer.analysis.view.search import Index
 from explorer.analysis.view.wiring import Wiring
 from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
-from explorer.graph.model import Finding, Graph
+from explorer.graph.model import Graph
 from explorer.graph.view import Details, Hit, Level, Node, Overview
 
 
@@ -64,25 +62,27 @@ class View:
     def details(self, key: str) -> Details:
         """What the inspector shows for a box."""
         box = self._box(key)
-        node = self._node(box)
-        inside = [(f, at) for f, at in self._findings if box.holds(at or self.tree.root)] if node.severity else []
-        return self._inspector.details(box, node, to_notices(self.graph, inside))
+        return self._inspector.details(box, self._node(box), self._notices.inside(box))
 
     def result(self, key: str) -> int | None:
         """The id of the tensor that best stands for what a box made."""
         return self._nodes.result(self._box(key))
 
-    def locate(self, name: str) -> str:
+    def find(self, name: str) -> str | None:
         """The key of the box for a key, a module's path, or the name of a variable or a parameter."""
-        if not isinstance(name, str):
-            raise ExplorerTypeError(f"A box is named by a string such as a module's path, not by {name!r}.")
         if name in self.tree.by_key:
             return name
         key = self.key_of_module(name)
-        if key is None and name in self._tensors:
-            key = self.key_of_value(self._tensors[name])
-        if key is None:
-            raise ExplorerValueError(f"This trace has no box or module `{name}`. {self._advice(name)}")
+        if key is None and name in self._directory.tensors:
+            return self.key_of_value(self._directory.tensors[name])
+        return key
+
+    def locate(self, name: str) -> str:
+        """As `find`, but a name that leads nowhere is an error that offers near ones."""
+        if not isinstance(name, str):
+            raise ExplorerTypeError(f"A box is named by a string such as a module's path, not by {name!r}.")
+        if (key := self.find(name)) is None:
+            raise ExplorerValueError(f"This trace has no box or module `{name}`. {self._directory.advice(name)}")
         return key
 
     def key_of_op(self, op: int) -> str:
@@ -98,7 +98,7 @@ class View:
 
     def key_of_module(self, path: str) -> str | None:
         """The key of a module's first call. A container or a module without operators gives the box around it."""
-        box = self._modules.get(path)
+        box = self._directory.modules.get(path)
         return None if box is None else box.key
 
     def search(self, query: str) -> tuple[Hit, ...]:
@@ -128,7 +128,7 @@ class View:
         of_ops = [
             (int(name), amount) for name, amount in known.items() if isinstance(name, Integral) and int(name) in ids
         ]
-        if known and not of_ops and self._modules.keys().isdisjoint(known):
+        if known and not of_ops and self._directory.modules.keys().isdisjoint(known):
             raise ExplorerValueError(
                 f"`{next(iter(known))}` is neither an operator id nor a module of this trace. "
                 "Index the values like `ops()`, or by the `module` column of `modules()`."
@@ -151,21 +151,12 @@ class View:
             self._made[box] = self._nodes.of(box)
         return self._made[box]
 
-    def _advice(self, name: str) -> str:
-        names = [*self._modules, *self._tensors, *(box.key for box in self.tree.root.children)]
-        near = [known for known in names if known.endswith(f".{name}")][:3] or difflib.get_close_matches(
-            name, names[:5000]
-        )
-        if near:
-            return f"Did you mean {' or '.join(f'`{known}`' for known in dict.fromkeys(near))}?"
-        return "`modules()` lists the modules that ran."
-
     @cached_property
     def _overview(self) -> Overview:
         root = self._node(self.tree.root)
-        notices = to_notices(self.graph, self._findings)
+        notices = tuple(self._notices.inside(self.tree.root))
         alarming = (self.tree.by_key[n.key] for n in notices if n.key and n.severity != "info")
-        problem = failed_box(self.tree) or next(alarming, None)
+        problem = self.tree.failed or next(alarming, None)
         if problem is None or problem is self.tree.root:
             opened, focus = main_view(self.tree.root)
             return Overview(root, tuple(box.key for box in opened), focus.key if focus else None, None, notices)
@@ -173,39 +164,12 @@ class View:
         return Overview(root, tuple(box.key for box in opened), call.key, call.key, notices)
 
     @cached_property
-    def _findings(self) -> list[tuple[Finding, Box | None]]:
-        return [(finding, self._place(finding)) for finding in findings(self.graph)]
-
-    def _place(self, finding: Finding) -> Box | None:
-        if finding.kind == "error" and self.graph.failure is not None:
-            return failed_box(self.tree)
-        if finding.op is not None:
-            return self.tree.of_op[finding.op]
-        path = finding.module or ""
-        while path and path not in self._modules:  # a module that never ran is shown at the nearest that did
-            path = path.rpartition(".")[0]
-        return self._modules.get(path)
+    def _directory(self) -> Directory:
+        return Directory(self.tree)
 
     @cached_property
-    def _modules(self) -> dict[str, Box]:
-        found: dict[str, Box] = {}
-        for index, call in enumerate(self.graph.calls):
-            if call.kind == "module" and call.module:
-                found.setdefault(call.module, self.tree.of_call[index])
-        for path, box in list(found.items()):
-            # A ModuleList is never called. The repeat of its members stands for it, or else the box around them.
-            while (path := path.rpartition(".")[0]) and path not in found:
-                found[path] = box.parent or box
-        return found
-
-    @cached_property
-    def _tensors(self) -> dict[str, int]:
-        graph = self.graph
-        named = {capture.name: capture.value for capture in graph.captures if capture.value is not None}
-        named.update(
-            (name, state.values[0]) for state in graph.states if state.values for name in (state.name, *state.tied_to)
-        )
-        return named | dict(graph.variables)
+    def _notices(self) -> Notices:
+        return Notices(self.tree, self._directory)
 
     @cached_property
     def _wiring(self) -> Wiring:
@@ -217,9 +181,7 @@ class View:
 
     @cached_property
     def _nodes(self) -> Nodes:
-        memory = saved_memory(self.graph)
-        saved = None if memory.peak is None else memory.by_op
-        return Nodes(self.tree, saved, worst_inside(self._findings), failed_box(self.tree))
+        return Nodes(self.tree, self._notices.worst)
 
     @cached_property
     def _inspector(self) -> Inspector:
