@@ -55,6 +55,14 @@ def interface(struct: schema.StructType, structs: dict[str, schema.StructType]) 
     return "\n".join([*lines, "}\n"])
 
 
+def schemas() -> str:
+    """The schemas by which the viewer checks what it reads, without the docstrings."""
+    _, components = msgspec.json.schema_components([view.Snapshot, view.Contrast], ref_template="{name}")
+    for component in components.values():
+        del component["title"], component["description"]
+    return json.dumps(components, default=list)
+
+
 def generate() -> str:
     """The text of wire.ts: every record that the two modules define, and all that those refer to."""
     structs: dict[str, schema.StructType] = {}
@@ -73,6 +81,7 @@ def generate() -> str:
     tail = [
         f"export type Request = {request};\n",
         f"/** The answer to each type of request. */\nexport interface Replies {{\n{replies}}}\n",
+        f"/** The JSON Schema of each record that a file can hold. */\nexport const SCHEMAS: unknown = {schemas()};\n",
     ]
     return "\n".join([HEADER, *declared.values(), *tail])
 

@@ -84,9 +84,9 @@ REPLIES: dict[type[Request], object] = {
 
 
 class Statuses(Record, frozen=True):
-    """The captures that are no longer what was traced, by value id."""
+    """The captures that are no longer what was traced, by value id or, for a Python value, by name."""
 
-    stale: dict[int, Status]
+    stale: dict[str, Status]
 
 
 class ContentRequest(Record, frozen=True, tag="content"):
@@ -137,4 +137,3 @@ class Output(Record, frozen=True):
     header: Header
     packed: str
     place: str = ""  # the same for each run of one cell, so that a new run can take over the old one's view
-    selection: str | None = None

@@ -34,6 +34,7 @@ class Widget(anywidget.AnyWidget):
     """
 
     kind: ClassVar[Literal["trace", "comparison", "model"]]
+    _made = False  # ipywidgets connects a widget as it is made, and would then hold one that is never shown
     _esm = traitlets.Unicode().tag(sync=True)
     _header: traitlets.Dict[str, Any] = traitlets.Dict().tag(sync=True)
     _place = traitlets.Unicode().tag(sync=True)
@@ -51,6 +52,7 @@ class Widget(anywidget.AnyWidget):
             _summary=summary,
             **traits,
         )
+        self._made = True
 
     def _picture(self) -> str | None:
         """An SVG, for where no script runs."""
@@ -78,7 +80,7 @@ class Widget(anywidget.AnyWidget):
         if (picture := self._picture()) is not None and stored_size(picture) <= PICTURE_BYTES:
             data["image/svg+xml"] = picture
         packed = self._packed(OUTPUT_BYTES - sum(map(stored_size, data.values())))
-        output = messages.Output(OUTPUT_VERSION, self._identity, packed, self._place, getattr(self, "selection", None))
+        output = messages.Output(OUTPUT_VERSION, self._identity, packed, self._place)
         return {**data, MIME_TYPE: msgspec.to_builtins(output)}, metadata
 
     def _handle_custom_msg(self, content: object, buffers: object) -> None:
@@ -113,6 +115,8 @@ class Widget(anywidget.AnyWidget):
 
     def open(self) -> None:
         """Connect to the browser. Without a kernel there is none, and ipywidgets would only keep the trace alive."""
+        if not self._made:
+            return
         cells.follow(self)
         if self.comm is None and cells.has_kernel():
             self.layout.open()

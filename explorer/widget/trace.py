@@ -53,7 +53,7 @@ class TraceWidget(Widget):
         view: View,
         *,
         tables: Mapping[str, Callable[[], pd.DataFrame]],
-        statuses: Callable[[], Mapping[int, Status]] | None = None,
+        statuses: Callable[[], Mapping[Any, Status]] | None = None,
         value: Callable[[int], tuple[torch.Tensor, messages.Provenance]] | None = None,
     ) -> None:
         self._view, self._tables, self._statuses, self._value = view, tables, statuses, value
@@ -63,6 +63,7 @@ class TraceWidget(Widget):
 
     @traitlets.validate("selection")
     def _locate(self, proposal: Any) -> str | None:
+        self._saved = None  # it opens on the old selection
         return None if proposal.value is None else self._view.locate(proposal.value)
 
     @traitlets.validate("colouring")
@@ -75,7 +76,9 @@ class TraceWidget(Widget):
     def refresh(self) -> None:
         """Mark the captures that are no longer what was traced. This happens by itself after each cell."""
         if self._statuses is not None:
-            stale: dict[str, str] = {str(value): status for value, status in self._statuses().items() if status != "same"}
+            stale: dict[str, str] = {
+                str(value): status for value, status in self._statuses().items() if status != "same"
+            }
             if stale != self._stale:
                 self._sheets.pop("captures", None)
                 self._saved = None
@@ -89,7 +92,7 @@ class TraceWidget(Widget):
     def _packed(self, budget: int) -> str:
         sheets = {name: self._sheet(name) for name in self._tables}
         tables = heads(sheets, int(budget * TABLE_SHARE), TABLE_ROWS, whole=WHOLE_TABLES)
-        self._saved = pack(snapshot(self._view, budget=budget, tables=tables))
+        self._saved = pack(snapshot(self._view, budget=budget, tables=tables, at=self.selection))
         return self._saved
 
     def _content(self) -> str:

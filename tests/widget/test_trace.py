@@ -78,7 +78,11 @@ def test_numbers_add_up_and_categories_do_not(step):
 
 @pytest.mark.parametrize(
     ("colouring", "message"),
-    [({"model": 1}, "not a dict"), (pd.Series({"head": 1}), "`head` is neither"), (pd.Series({9: "a"}), "`9` is neither")],
+    [
+        ({"model": 1}, "not a dict"),
+        (pd.Series({"head": 1}), "`head` is neither"),
+        (pd.Series({9: "a"}), "`9` is neither"),
+    ],
 )
 def test_a_wrong_colouring_is_refused(step, colouring, message):
     with pytest.raises(explorer.ExplorerError, match=message):

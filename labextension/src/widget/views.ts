@@ -8,6 +8,8 @@ import type { Answer, Content, Details, Output } from "../viewer/wire";
 import { follow } from "./hub";
 import type { Link } from "./link";
 
+export * as viewer from "../viewer";
+
 const OUTPUT_VERSION = 1;
 
 export interface Host extends Pick<Options, "fill" | "onJump" | "onOpenInTab"> {
@@ -15,8 +17,16 @@ export interface Host extends Pick<Options, "fill" | "onJump" | "onOpenInTab"> {
   readonly onSelect?: (details: Details | null) => void;
 }
 
-/** The last view of each cell's trace, which the next run of that cell takes over. */
-const states = new Map<string, ViewState>();
+/** The last view of each cell's trace, and the boxes that were open in it at first. */
+const earlier = new Map<string, { state: ViewState; first: readonly string[] }>();
+
+/** A new run keeps what the user opened and closed. What is new in it opens as it would have anyway. */
+function takeOver(place: string, first: readonly string[]): ViewState | null {
+  const old = earlier.get(place);
+  if (!old) return null;
+  const open = new Set([...old.state.open, ...first.filter((key) => !old.first.includes(key))]);
+  return { ...old.state, open: [...open], selection: null };
+}
 
 export async function show(element: HTMLElement, output: Output, host: Host): Promise<void> {
   await refusing(element, host, () => {
@@ -63,7 +73,8 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
   if (!claim(element, host)) return;
   const source = new Source(saved);
   let link: Link | null = null;
-  let selection: string | null = null;
+  let selection = saved.overview.selection ?? null;
+  const first = saved.overview.open ?? [];
 
   const announce = async (key: string | null) => {
     const details = key === null ? null : await source.describe(key).catch(() => null);
@@ -71,7 +82,7 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
     if (key === selection) host.onSelect?.(details ?? (key !== null && node ? { node } : null));
   };
   const onState = (state: ViewState) => {
-    states.set(place, state);
+    earlier.set(place, { state, first });
     if (state.selection === selection) return;
     selection = state.selection;
     link?.model.set("selection", selection);
@@ -81,11 +92,9 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
   const viewer = mount(element, {
     ...host,
     snapshot: saved,
-    state: states.has(place) ? { ...states.get(place), selection: null } : null,
+    state: takeOver(place, first),
     onState,
   });
-  const select = (key: string | null = null) => key !== selection && viewer.select(key);
-  selection = saved.overview.selection ?? null;
 
   follow(header.id, host.signal, (next, until) => {
     link = next;
@@ -94,7 +103,7 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
     if (!next) return;
     const { model } = next;
     const traits = {
-      selection: () => select(model.get("selection")),
+      selection: () => viewer.select(model.get("selection") ?? null),
       _stale: () => viewer.setStatuses(model.get("_stale") ?? {}),
       _overlay: () => viewer.setOverlay(model.get("_overlay") ?? null),
     };
@@ -108,7 +117,6 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
       model.save_changes();
     }
   });
-  if (!link && output.selection != null) select(output.selection);
 }
 
 async function showComparison(element: HTMLElement, output: Output, host: Host): Promise<void> {
