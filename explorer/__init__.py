@@ -1,1 +1,38 @@
-"""See what a PyTorch cell really did."""
+"""See what a PyTorch cell really did. In a notebook, run `%load_ext explorer` and put `%%trace` on a cell."""
+
+from typing import Any as _Any
+
+from explorer.api.comparison import compare
+from explorer.api.exclusions import exclusion_table, exclusions
+from explorer.api.model import Model
+from explorer.api.recording import last, load, trace
+from explorer.api.trace import Trace
+from explorer.graph.errors import ExplorerError
+from explorer.runtime.lazy import LazyTensor
+
+__all__ = [
+    "ExplorerError",
+    "LazyTensor",
+    "Model",
+    "Trace",
+    "compare",
+    "exclusion_table",
+    "exclusions",
+    "last",
+    "load",
+    "trace",
+]
+
+
+def load_ipython_extension(shell: _Any) -> None:
+    """What `%load_ext explorer` runs."""
+    from explorer import magics
+
+    magics.load(shell)
+
+
+def unload_ipython_extension(shell: _Any) -> None:
+    """What `%unload_ext explorer` runs."""
+    from explorer import magics
+
+    magics.unload(shell)

@@ -117,8 +117,9 @@ class Call(Record, frozen=True):
     module: str | None = None  # the path of this module, or of the nearest one around it
     phase: Phase = "forward"
     site: int | None = None  # where it was called from
+    method: str | None = None  # how a module was entered, if not by calling it or its `forward`
     forward_call: int | None = None  # in backward, the call being mirrored
-    inputs: tuple[int | None, ...] = ()  # a module's tensor arguments; a Function's arguments by position
+    inputs: tuple[int | None, ...] = ()  # a module's tensor arguments, a Function's by position, backward's roots
     outputs: tuple[int | None, ...] = ()  # likewise what it returned. None stands for a non-tensor or an unseen one
 
 

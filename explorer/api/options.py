@@ -1,0 +1,25 @@
+"""The recording options as flags, which the magics and `explorer run` share."""
+
+import argparse
+from collections.abc import Iterable
+
+from explorer.api.recording import Recording
+from explorer.runtime.options import checked
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags."""
+    parser.add_argument("--stats", action="store_true", help="record each tensor's range, mean and NaN count")
+    parser.add_argument(
+        "--keep", action="append", default=[], metavar="GLOB", help="copy the tensors of matching modules to the host"
+    )
+    parser.add_argument("--time", action="store_true", help="time each operator")
+    parser.add_argument("--step", type=int, metavar="N", help="record only the Nth optimizer step and what led to it")
+    parser.add_argument("--max-ops", type=int, default=1_000_000, metavar="N", help="stop recording after N operators")
+    parser.add_argument("--quiet", action="store_true", help="show nothing")
+
+
+def start(args: argparse.Namespace, name: str = "trace", reads: Iterable[str] = ()) -> Recording:
+    """The context manager that the flags ask for."""
+    options = checked(stats=args.stats, keep=args.keep, time=args.time, step=args.step, max_ops=args.max_ops)
+    return Recording(options, name, reads)

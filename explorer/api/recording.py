@@ -1,0 +1,103 @@
+"""The ways to get a `Trace`: recording code, or opening a file."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
+from typing import Any
+
+from explorer.api.trace import Trace
+from explorer.graph.errors import ExplorerError
+from explorer.runtime.live import Live
+from explorer.runtime.options import Options, checked
+from explorer.runtime.session import Session, traced_frame
+
+_latest: Trace | None = None
+
+
+class Recording:
+    """The context manager that `trace` gives. Each `with` makes a new Trace."""
+
+    def __init__(self, options: Options, name: str = "trace", reads: Iterable[str] = ()) -> None:
+        """`reads` names the notebook's variables that the code reads, which are captures if they are scalars."""
+        self._options, self._name, self._reads = options, name, tuple(reads)
+        self._running: tuple[Session, Trace] | None = None
+
+    def __enter__(self) -> Trace:
+        trace = Trace(_unfinished)
+        self._running = Session(traced_frame(sys._getframe(1)), self._options, self._reads), trace
+        return trace
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        global _latest
+        assert self._running is not None
+        (session, trace), self._running = self._running, None
+        left_normally = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+        session.finish(None if left_normally else error, traceback)
+        trace._source = functools.partial(Live, session, self._name)
+        _latest = trace
+
+
+def _unfinished() -> Live:
+    raise ExplorerError("This trace is still being recorded. Ask for its results after the `with` block.")
+
+
+def trace(
+    *,
+    stats: bool = False,
+    keep: str | Iterable[str] = (),
+    time: bool = False,
+    step: int | None = None,
+    captures: Mapping[str, Callable[[], Any]] | None = None,
+    max_ops: int = 1_000_000,
+) -> Recording:
+    """Record the code in a `with` block, which runs as it would otherwise.
+
+    `stats` measures every tensor, `keep` copies the tensors of the modules that match these globs, and `time` times
+    each operator. `step` records only that optimizer step, counted from 1, and what led to it. `captures` names
+    tensors that no variable leads to. After `max_ops` operators the code runs on unrecorded.
+
+    >>> import explorer, torch
+    >>> x = torch.ones(2, 3)
+    >>> with explorer.trace() as step:
+    ...     y = x @ x.T
+    >>> step.ops()[["op", "call", "flops"]]
+                         op call  flops
+    id
+    0   aten.permute.default   .T      0
+    1        aten.mm.default    @     24
+    """
+    return Recording(checked(stats=stats, keep=keep, time=time, step=step, captures=captures, max_ops=max_ops))
+
+
+def last() -> Trace:
+    """The trace that was recorded last, also if its code raised.
+
+    >>> import explorer, torch
+    >>> with explorer.trace() as step:
+    ...     x = torch.ones(2)
+    >>> explorer.last() is step
+    True
+    """
+    if _latest is None:
+        raise ExplorerError("Nothing has been traced yet. Put %%trace on a cell, or use `with explorer.trace():`.")
+    return _latest
+
+
+def load(path: str | os.PathLike[str], *, trust: bool = False) -> Trace:
+    """Open a `.explorer.json`, `.pt2` or TorchScript file. TorchScript can run the file's code, so it needs `trust`.
+
+    >>> import explorer, tempfile, torch
+    >>> with explorer.trace() as step:
+    ...     x = torch.ones(2) * 3
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     step.save(f"{folder}/step.explorer.json")
+    ...     explorer.load(f"{folder}/step.explorer.json").ops().equals(step.ops())
+    True
+    """
+    from explorer.readers import files
+
+    return Trace(files.read(path, trust=trust))

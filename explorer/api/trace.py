@@ -1,0 +1,242 @@
+"""`Trace`: one run or program, with its tables, values and pictures.
+
+pandas and the widget are imported where they are needed, so that recording starts without them.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from explorer.analysis.memory import saved_memory
+from explorer.analysis.modules import find_value
+from explorer.analysis.view import View
+from explorer.graph import file
+from explorer.graph.errors import ExplorerError
+from explorer.graph.model import Graph, Status
+from explorer.runtime.lazy import LazyTensor
+from explorer.runtime.live import Live
+
+if TYPE_CHECKING:
+    import graphviz
+    import pandas as pd
+
+    from explorer.widget.trace import TraceWidget
+
+_TABS = ("ops", "modules", "parameters", "buffers", "captures", "exclusions")
+_SAVED_ROWS = 100_000  # of each table in a file's viewer; `load` has them all
+
+
+class Trace:
+    """What some PyTorch code did. `explorer.trace`, `%%trace` and `explorer.load` give one.
+
+    >>> import explorer, torch
+    >>> model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
+    >>> with explorer.trace() as step:
+    ...     loss = model(batch).sum()
+    >>> step.modules()[["module", "type", "output_shapes", "parameters"]]
+        module        type output_shapes  parameters
+    0    model  Sequential     ((3, 2),)          10
+    1  model.0      Linear     ((3, 2),)          10
+    2  model.1        ReLU     ((3, 2),)           0
+    >>> step.value("model.0")().shape
+    torch.Size([3, 2])
+    """
+
+    def __init__(self, source: Graph | Callable[[], Live]) -> None:
+        """`source` is a graph, or a function that finishes a recording when its results are first wanted."""
+        self._source = source
+        self._live: Live | None = None
+        self._widget: TraceWidget | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """The records behind the tables. Their layout is internal, and may change between releases."""
+        if not isinstance(self._source, Graph):
+            self._live = self._source()
+            self._source = self._live.graph
+        return self._source
+
+    @functools.cached_property
+    def _view(self) -> View:
+        return View(self.graph)
+
+    @property
+    def saved_bytes(self) -> int | None:
+        """The most memory that autograd held for backward at once, apart from parameters and buffers."""
+        return saved_memory(self.graph).peak
+
+    @property
+    def flops(self) -> int:
+        """The sum of the FLOPs that are known. `summary()` counts the operators without a formula."""
+        return sum(op.flops or 0 for op in self.graph.ops)
+
+    @property
+    def selection(self) -> str | None:
+        """The key of the box that is selected in the viewer. It can be set."""
+        return self._widget.selection if self._widget else None
+
+    @selection.setter
+    def selection(self, key: str | None) -> None:
+        self.show().selection = key
+
+    def ops(self) -> "pd.DataFrame":
+        """A row per operator, in running order."""
+        from explorer.tables import trace
+
+        return trace.ops(self.graph)
+
+    def tensors(self) -> "pd.DataFrame":
+        """A row per version of each tensor."""
+        from explorer.tables import trace
+
+        return trace.tensors(self.graph)
+
+    def edges(self) -> "pd.DataFrame":
+        """A row per use of a tensor by an operator."""
+        from explorer.tables import trace
+
+        return trace.edges(self.graph)
+
+    def modules(self) -> "pd.DataFrame":
+        """A row per forward call of a module."""
+        from explorer.tables import trace
+
+        return trace.modules(self.graph)
+
+    def parameters(self) -> "pd.DataFrame":
+        """A row per distinct parameter of the modules that ran. Tied weights count once."""
+        from explorer.tables import trace
+
+        return trace.states(self.graph, "parameter")
+
+    def buffers(self) -> "pd.DataFrame":
+        """A row per distinct buffer of the modules that ran."""
+        from explorer.tables import trace
+
+        return trace.states(self.graph, "buffer")
+
+    def captures(self) -> "pd.DataFrame":
+        """A row per thing that came from outside, in order of first use, with its status now."""
+        from explorer.tables import trace
+
+        return trace.captures(self.graph, self._live.statuses() if self._live else None)
+
+    def exclusions(self) -> "pd.DataFrame":
+        """A row per operand of each differentiable operator: whether its gradient needs it, and why."""
+        from explorer.tables import gradients
+
+        return gradients.exclusions(self.graph)
+
+    def checkpoint_savings(self) -> "pd.DataFrame":
+        """A row per module: the bytes that checkpointing it would free, and the FLOPs that it would add."""
+        from explorer.tables import gradients
+
+        return gradients.checkpoint_savings(self.graph)
+
+    def findings(self) -> "pd.DataFrame":
+        """A row per problem, worst first."""
+        from explorer.tables import gradients
+
+        return gradients.findings(self.graph)
+
+    def value(self, key: int | str, *, call: int | None = None, output: int | None = None) -> LazyTensor:
+        """What a tensor held then, from a kept copy or by running again just what it depends on.
+
+        `key` is a tensor's id, a variable that the traced code assigned, or a module's path. `call` and `output`
+        choose among a module's calls and the tensors that it returned, counting from 0.
+        """
+        live = self._needing_live("Values")
+        index = find_value(self.graph, key, call, output)
+        return LazyTensor(lambda: live.value(index)[0])
+
+    def replay(self, captures: Mapping[str, Any] | None = None, *, check: bool = True) -> dict[str, Any]:
+        """The variables that the traced code assigned, computed again from today's captures or these replacements.
+
+        It raises if a value that Python read on the way comes out differently, unless `check` is False.
+        """
+        return self._needing_live("Replays").replay({} if captures is None else captures, check=check)
+
+    def snapshot(self) -> dict[str, Any]:
+        """What the name of each by-reference capture leads to now. Names that are gone are left out."""
+        return self._needing_live("Snapshots").snapshot()
+
+    def summary(self) -> str:
+        """The trace as text: totals, the tree of calls, and findings."""
+        from explorer.render.text import summary
+
+        return _Text(summary(self._view))
+
+    def show(self, key: str | None = None) -> "TraceWidget":
+        """The trace's widget, with the box `key` selected. A module's path or a variable's name will do as a key."""
+        if self._widget is None:
+            from explorer.widget.trace import TraceWidget
+
+            view, live = self._view, self._live
+            self._widget = TraceWidget(
+                view,
+                tables=self._tabs(),
+                statuses=live and functools.partial(_statuses, live),
+                value=live.value if live else None,
+            )
+        if key is not None:
+            self._widget.selection = key
+        return self._widget
+
+    def to_graphviz(self) -> "graphviz.Digraph":
+        """The first view as a Graphviz graph."""
+        from explorer.render.picture import to_graphviz
+
+        return to_graphviz(self._view)
+
+    def save(self, path: str | os.PathLike[str], *, source: bool = True) -> None:
+        """Write `.explorer.json`, `.html`, `.svg`, `.png`, `.pdf` or `.dot`, by the suffix.
+
+        No tensor's data is written. With `source=False`, no source text is either.
+        """
+        from explorer.render.export import export
+        from explorer.render.snapshot import snapshot
+        from explorer.tables.sheet import Sheet
+
+        path = os.path.expanduser(path)
+        saved = Trace(self.graph if source else file.without_source(self.graph))  # as a reader will have it
+        view = self._view if source else saved._view
+        tables = ((name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in saved._tabs().items())
+        if path.lower().endswith(".json"):
+            file.write(path, view.graph, snapshot(view, budget=None, tables=tables))
+        else:
+            export(view, path, tables=tables)
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        return self.show()._repr_mimebundle_(**options) if self.graph.ops or self.graph.failure else None
+
+    def _tabs(self) -> dict[str, Callable[[], "pd.DataFrame"]]:
+        from explorer.tables import gradients
+
+        # A twin without a widget, so that the widget does not refer back to this trace and keep it alive.
+        twin = Trace(self.graph)
+        twin._live = self._live
+        tabs = {name: getattr(twin, name) for name in _TABS}
+        return tabs | {"memory": functools.partial(gradients.memory, self.graph)}
+
+    def _needing_live(self, what: str) -> Live:
+        if self.graph.origin == "meta":
+            raise ExplorerError(f"{what} need data, and this trace was made from shapes alone. Trace a real run.")
+        if self._live is None:
+            raise ExplorerError(f"{what} need the process that recorded the trace, and this one was read, not run.")
+        return self._live
+
+
+class _Text(str):
+    """Shows as its lines, not as a quoted string, when it is a cell's last expression."""
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _statuses(live: Live) -> dict[int | str, Status]:
+    pairs = zip(live.graph.captures, live.statuses(), strict=True)
+    return {capture.name if capture.value is None else capture.value: status for capture, status in pairs}

@@ -1,0 +1,228 @@
+"""`%%trace`, `%trace` and `%explore`.
+
+A cell magic is a function call, inside which top-level `await` cannot work and errors gain frames. So a cell that
+starts with `%%trace` never becomes one: it is rewritten into a `with` block, which IPython runs as any other cell.
+"""
+
+import argparse
+import ast
+import inspect
+import keyword
+import os
+import re
+import shlex
+import sys
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.display import display
+
+import explorer
+from explorer.api import options
+from explorer.api.trace import Trace
+from explorer.graph.errors import ExplorerError
+from explorer.readers import programs
+from explorer.runtime import notebook
+
+_HEADER = re.compile(r"%%trace(?:\s+(.*))?", re.DOTALL)
+_LEADING_OPTIONS = re.compile(r"""(?:--(?:keep|step|max-ops)[= ]\s*(?:'[^']*'|"[^"]*"|\S+)\s*|--[a-z]\S*\s*)*""")
+_HERE = "__import__('explorer.magics').magics"  # reaches this module without binding a name in the notebook
+
+_results: list[Any] = []  # carries the last expression's value out of the `with` block
+hold, release = _results.append, _results.pop
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage().strip()}")
+
+
+class TracedCell:
+    """Records a cell, names the trace and shows it."""
+
+    def __init__(self, line: str, reads: tuple[str, ...]) -> None:
+        parser = _Parser("%%trace", add_help=False, allow_abbrev=False)
+        parser.add_argument("name", nargs="?")
+        options.add_options(parser)
+        try:
+            self._args = parser.parse_args(shlex.split(line, comments=True))
+            name = self._args.name
+            if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
+                parser.error(f"the trace's name must be a variable name, not {name!r}")
+            self._recording = options.start(self._args, name or "cell", reads)
+        except ValueError as error:
+            parser.error(str(error))
+
+    def __enter__(self) -> None:
+        try:
+            self._trace = self._recording.__enter__()
+        except ExplorerError as error:
+            raise UsageError(str(error)) from None
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._recording.__exit__(kind, error, traceback)
+        if self._args.name:
+            notebook.shell().user_ns[self._args.name] = self._trace
+        if self._args.quiet:
+            return
+        try:
+            display(self._trace)
+        except Exception as fault:  # it must not take the place of the cell's own result or error
+            print(f"The cell ran, but its trace cannot be shown: {fault!r}", file=sys.stderr)
+
+
+def _traced(line: str, body: list[ast.stmt], shows_assignment: bool = False) -> ast.Module:
+    """`body` inside a `with TracedCell(...)`, followed by the value of its last expression."""
+    first_uses: dict[str, bool] = {}
+    for name, _, stored in notebook.name_uses(ast.Module(body, [])):
+        first_uses.setdefault(name, stored)
+    reads = tuple(name for name, stored in first_uses.items() if not stored)
+    block, result = ast.parse(f"with {_HERE}.TracedCell({line!r}, {reads!r}): {_HERE}.hold()\n{_HERE}.release()").body
+    for node in (*ast.walk(block), *ast.walk(result)):
+        if hasattr(node, "lineno"):
+            vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    assert isinstance(block, ast.With)
+    futures = [node for node in body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
+    holding: Any = block.body[0]
+    block.body = [node for node in body if node not in futures] or [ast.Pass()]
+    after: list[ast.stmt] = []
+    match block.body[-1]:
+        case ast.Expr(value=last):
+            holding.value.args, block.body[-1], after = [last], holding, [result]
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AugAssign(target=ast.Name(id=name)) if shows_assignment:
+            after = [ast.Expr(ast.Name(name, ast.Load()))]
+    return ast.fix_missing_locations(ast.Module([*futures, block, *after], []))
+
+
+@magics_class
+class ExplorerMagics(Magics):
+    """The magics, and the two rewriting steps behind `%%trace`."""
+
+    shell: Any
+
+    def mark_cell(self, lines: list[str]) -> list[str]:
+        """Turn the `%%trace` line into a string, so that the cell is Python and its lines keep their numbers."""
+        if not lines or not _HEADER.fullmatch(lines[0].rstrip()):
+            return lines
+        return [f"{lines[0].rstrip()!r}\n", *self._as_python("".join(lines[1:])).splitlines(keepends=True)]
+
+    def visit(self, cell: Any) -> Any:
+        """Put the rest of a marked cell inside a `with` block."""
+        match cell.body:
+            case [ast.Expr(ast.Constant(str(header))), *body] if found := _HEADER.fullmatch(header):
+                body = self.visit(ast.Module(body, [])).body
+                return _traced(found[1] or "", body, self.shell.ast_node_interactivity == "last_expr_or_assign")
+        return cell
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def trace(self, line: str, cell: str | None = None, local_ns: dict[str, Any] | None = None) -> Any:
+        """Run a cell or a statement once, unchanged, and show what it did as a graph.
+
+            %%trace [name] [--stats] [--keep GLOB]... [--time] [--meta] [--step N] [--max-ops N] [--quiet]
+            %trace [options] statement
+
+        name         keep the Trace in this variable; `explorer.last()` gives it too
+        --stats      record each tensor's range, mean and NaN count
+        --keep GLOB  copy the tensors of matching modules to the host
+        --time       time each operator
+        --meta       trace from shapes alone, and change nothing
+        --step N     record only the Nth optimizer step and what led to it
+        --max-ops N  stop recording after N operators
+        --quiet      show nothing
+        """
+        lines_before = 1
+        if cell is None:
+            flags = _LEADING_OPTIONS.match(line.strip())
+            assert flags is not None
+            line, cell = flags[0], line.strip()[flags.end() :]
+            if not cell:
+                raise UsageError("%trace needs a statement, as in `%trace model(batch)`. For a cell, use %%trace.")
+            lines_before = sys._getframe(2).f_lineno - 1
+        try:
+            *statements, last = self._compile(line, "\n" * lines_before + self._as_python(cell))
+            for code in statements:
+                eval(code, self.shell.user_global_ns, local_ns)
+            return eval(last, self.shell.user_global_ns, local_ns)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def explore(self, line: str, local_ns: dict[str, Any] | None = None) -> Any:
+        """Show a model without running it, or a trace, an exported program or a file.
+
+        %explore model-or-trace-or-path [--trust]
+        """
+        text, trust = re.subn(r"(?:^|\s)--trust(?=\s|$)", "", line)
+        if not (text := text.strip()):
+            raise UsageError("%explore needs a model, a trace or a file, as in `%explore model`.")
+        try:
+            is_file = os.path.isfile(os.path.expanduser(text)) and not text.isidentifier()
+            subject = text if is_file else eval(text, self.shell.user_global_ns, local_ns)
+        except (NameError, SyntaxError, AttributeError) as error:
+            if not os.path.isfile(text):
+                raise UsageError(f"`{text}` is no file, and as Python it gives: {error}") from None
+            subject = text
+        try:
+            display(_explorable(subject, bool(trust)))
+        except ExplorerError as error:
+            raise UsageError(str(error)) from None
+
+    def _as_python(self, source: str) -> str:
+        """IPython's own transformations, which would drop leading blank lines and so shift the rest."""
+        blank = len(source) - len(source.lstrip())
+        return "\n" * source[:blank].count("\n") + str(self.shell.input_transformer_manager.transform_cell(source))
+
+    def _compile(self, line: str, source: str) -> list[Any]:
+        filename = self.shell.compile.cache(source, notebook.running_cell(self.shell.user_global_ns) or 0)
+        *statements, last = _traced(line, self.shell.transform_ast(ast.parse(source, filename)).body).body
+        parts: list[Any] = [ast.Module(statements, [])]
+        parts.append(ast.Expression(last.value) if isinstance(last, ast.Expr) else ast.Module([last], []))
+        codes = [
+            compile(
+                part, filename, "eval" if isinstance(part, ast.Expression) else "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            )
+            for part in parts
+        ]
+        if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
+            raise UsageError("`await` works only in a cell whose first line is %%trace.")
+        return codes
+
+
+def _explorable(subject: object, trust: bool) -> object:
+    if isinstance(subject, str | os.PathLike):
+        return explorer.load(subject, trust=trust)
+    if isinstance(subject, Trace | explorer.Model):
+        return subject
+    if not isinstance(subject, torch.jit.ScriptModule) and (graph := programs.read(subject)) is not None:
+        return Trace(graph)
+    if isinstance(subject, torch.nn.Module):
+        return explorer.Model(subject)
+    raise UsageError(f"%explore shows a model, a trace, an exported program or a file, not a {type(subject).__name__}.")
+
+
+def load(shell: Any) -> None:
+    """Add the magics to a shell, once."""
+    unload(shell)
+    magics = ExplorerMagics(shell)
+    shell.register_magics(magics)
+    shell.input_transformers_cleanup.append(magics.mark_cell)
+    shell.ast_transformers.append(magics)
+
+
+def unload(shell: Any) -> None:
+    """Take them out again."""
+    if (magics := shell.magics_manager.registry.pop("ExplorerMagics", None)) is not None:
+        shell.input_transformers_cleanup.remove(magics.mark_cell)
+        shell.ast_transformers.remove(magics)
+        for kind, name in (("line", "trace"), ("cell", "trace"), ("line", "explore")):
+            shell.magics_manager.magics[kind].pop(name, None)

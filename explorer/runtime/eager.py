@@ -1,0 +1,62 @@
+"""Makes compiled code run eagerly for a while, and leaves it compiled afterwards."""
+
+import contextlib
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+# torch warns of global hooks at each call of a compiled module. Ours is none of the user's doing.
+_HOOK_WARNING = (
+    "ignore",
+    re.compile(r"Using `torch\.compile\(module\)` when there are global hooks"),
+    UserWarning,
+    None,
+    0,
+)
+
+
+class Stance:
+    """Stands in for the compiler's stance, and notes whether anything asked for it.
+
+    Operators such as `torch.cond` compile their branches themselves, and differentiate wrongly if they cannot. They
+    get the stance that was in force before.
+    """
+
+    skip_guard_eval_unsafe = False
+    backend = None
+
+    def __init__(self) -> None:
+        self.asked = False
+        self.before: Any = None
+
+    @property
+    def stance(self) -> str:
+        """What the compiler should do with the function that is being called."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and "_dynamo" in frame.f_code.co_filename:
+            frame = frame.f_back
+        caller = frame.f_globals.get("__name__", "") if frame else ""
+        if caller.startswith(("torch._higher_order_ops", "torch.nn.attention")):
+            return str(self.before.stance)
+        self.asked = self.asked or sys._getframe(2).f_code.co_name == "compile_wrapper"
+        return "force_eager"
+
+
+@contextlib.contextmanager
+def running_eagerly(stance: Stance) -> Iterator[None]:
+    """Hold `stance`, unless the code sets another meanwhile."""
+    from torch._dynamo import eval_frame  # takes a second, which `import explorer` should not
+
+    stance.before, eval_frame._stance = eval_frame._stance, stance  # type: ignore[assignment]
+    filters: Any = warnings.filters
+    filters.insert(0, _HOOK_WARNING)
+    try:
+        yield
+    finally:
+        if eval_frame._stance is stance:  # type: ignore[comparison-overlap]
+            eval_frame._stance = stance.before
+        with contextlib.suppress(ValueError):
+            filters.remove(_HOOK_WARNING)

@@ -1,0 +1,222 @@
+"""Which version of which tensor an object is, told without holding the tensor or marking it.
+
+Any weak reference to a tensor breaks `torch.utils.swap_tensors`, and addresses are reused at once. So a tensor is
+known by its address together with its geometry and a weak reference to its storage.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+
+from explorer.graph.model import Dim, Shape
+from explorer.runtime.arguments import PLAIN_TENSORS
+from explorer.runtime.distributed import placement
+from explorer.runtime.sizes import nbytes
+
+Tensor = torch.Tensor
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_untransformed = torch._C._functorch.get_unwrapped
+
+
+class Unusual(NamedTuple):
+    """What sets a sparse, nested, quantized or subclassed tensor apart."""
+
+    layout: str
+    type: str | None
+    nbytes: int | None
+    placement: tuple[str, Shape] | None
+
+
+# Shape, strides, offset and dtype; for all but plain dense tensors an `Unusual` follows.
+Geometry = tuple[Any, ...]
+
+
+class Block(weakref.ref[Any]):
+    """A weak reference to a storage, with what has happened to it."""
+
+    __slots__ = ("address", "device", "freed", "id", "last", "made", "nbytes", "writer", "writes")
+    id: int
+    address: int
+    nbytes: int | None
+    device: str
+    made: bool  # by a recorded operator
+    writes: int
+    writer: int | None  # the last operator to make or write it
+    last: int  # its newest version
+    freed: int | None
+
+
+class Version(msgspec.Struct, gc=False, eq=False):
+    """A `Value` in the making."""
+
+    id: int
+    block: Block
+    geometry: Geometry
+    writes: int  # of its block, when it came to be
+    producer: int | None
+    previous: int | None = None
+    requires_grad: bool = False
+    counter: int | None = None  # torch's own version counter at its first use
+
+
+class _NoStorage:
+    """Stands for the storage of a tensor that has none."""
+
+
+_NO_STORAGE = _NoStorage()
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """The tensor under the wrappers of `torch.func`, which is the one that operators see."""
+    while _is_transformed(tensor):
+        tensor = _untransformed(tensor)
+    return tensor
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """The storage that holds a tensor's data, looking through wrapper subclasses."""
+    if type(tensor) not in PLAIN_TENSORS and tensor._python_dispatch:
+        flatten = getattr(tensor, "__tensor_flatten__", None)
+        inner = [getattr(tensor, name) for name in flatten()[0]] if flatten else list(vars(tensor).values())
+        for candidate in inner:
+            if isinstance(candidate, Tensor) and (flatten or candidate.shape == tensor.shape):
+                return storage_of(candidate)
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else _NO_STORAGE
+
+
+def counter_of(tensor: Tensor) -> int | None:
+    """torch's version counter, which inference tensors lack."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    """A tensor's shape, with None for ragged and data-dependent sizes."""
+    if tensor.is_nested and tensor.layout == torch.strided:
+        return (tensor.size(0), *[None] * (tensor.dim() - 1))
+    return tuple(_size(size) for size in Tensor.size(tensor))
+
+
+def _size(size: int | torch.SymInt) -> Dim:
+    return size if isinstance(size, int) else size.node.maybe_as_int()
+
+
+def inspect(tensor: Tensor) -> tuple[Any, Geometry]:
+    """A tensor's storage and geometry."""
+    cls = type(tensor)
+    if cls in PLAIN_TENSORS:
+        try:
+            return tensor.untyped_storage(), (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+        except RuntimeError:  # sparse, mkldnn and nested tensors refuse one of these
+            pass
+    with torch._C.DisableTorchFunction():
+        shape = shape_of(tensor)
+        dense = tensor.layout == torch.strided and not tensor.is_nested and None not in shape
+        strides = tuple(_size(stride) for stride in tensor.stride()) if dense else None
+        geometry = (shape, strides, _size(tensor.storage_offset()) if dense else None, tensor.dtype)
+        ordinary = cls in PLAIN_TENSORS or cls is torch._subclasses.FakeTensor
+        if dense and ordinary:
+            return storage_of(tensor), geometry
+        layout = "nested" if tensor.is_nested and tensor.layout == torch.strided else str(tensor.layout)[6:]
+        unusual = Unusual(layout, None if ordinary else cls.__name__, nbytes(tensor), placement(tensor))
+        return storage_of(tensor), (*geometry, unusual)
+
+
+class Identities:
+    """Every version of every tensor that a recording has met."""
+
+    def __init__(self, moment: Callable[[], int]) -> None:
+        self.versions: list[Version] = []
+        self.blocks: list[Block] = []
+        self.known: dict[int, Version] = {}  # by the tensor's address, so an entry may be a dead tensor's
+        self.on_new: Callable[[Version, Tensor], None] | None = None
+        self._geometries: dict[Geometry, Geometry] = {}
+        self._living: dict[int, Block] = {}
+        living = self._living
+
+        def freed(block: Block) -> None:
+            block.freed = moment()
+            living.pop(block.address, None)
+
+        self._freed = freed
+
+    def find(self, tensor: Tensor) -> Version | None:
+        """The present version of a tensor, or None if it comes from outside and is new to us."""
+        storage, geometry = inspect(tensor)
+        version = self.known.get(tensor._cdata)
+        if version is None or version.block() is not storage or version.geometry != geometry:
+            block = self._living.get(id(storage))
+            if block is None or not block.made:
+                return None
+            # Another object over memory made here, as `nn.Parameter(t)` and `p.data = t` give without an operator.
+            version = self.versions[block.last]
+            if version.geometry != geometry:
+                return self.add(tensor, block, geometry, block.writer, version)
+            self.known[tensor._cdata] = version
+        return self.caught_up(tensor, version) if version.writes != version.block.writes else version
+
+    def caught_up(self, tensor: Tensor, version: Version) -> Version:
+        """The version that follows from a write through another view of the same memory."""
+        return self.add(tensor, version.block, version.geometry, version.block.writer, version)
+
+    def outside(self, tensor: Tensor, previous: Version | None = None) -> Version:
+        """A version that no recorded operator made."""
+        storage, geometry = inspect(tensor)
+        block = self._living.get(id(storage)) or self._block(tensor, storage, None)
+        version = self.add(tensor, block, geometry, None, previous)
+        if previous is None:
+            version.writes = 0
+        return version
+
+    def output(self, tensor: Tensor, op: int, previous: Version | None = None) -> Version:
+        """The version that operator `op` returned or, replacing `previous`, wrote."""
+        storage, geometry = inspect(tensor)
+        block = self._living.get(id(storage))
+        if block is None:
+            same = previous is not None and previous.block() is storage
+            block = previous.block if previous and same else self._block(tensor, storage, op)
+        if previous is not None:
+            block.writes += 1
+            block.writer = op
+            if geometry != previous.geometry:
+                block.nbytes = _storage_bytes(tensor, storage)
+        return self.add(tensor, block, geometry, op, previous)
+
+    def add(
+        self, tensor: Tensor, block: Block, geometry: Geometry, producer: int | None, previous: Version | None
+    ) -> Version:
+        """Register a version."""
+        geometry = self._geometries.setdefault(geometry, geometry)
+        version = Version(len(self.versions), block, geometry, block.writes, producer)
+        if previous is not None:
+            version.previous = previous.id
+        self.versions.append(version)
+        self.known[tensor._cdata] = version
+        block.last = version.id
+        if self.on_new:
+            self.on_new(version, tensor)
+        return version
+
+    def _block(self, tensor: Tensor, storage: Any, maker: int | None) -> Block:
+        block = Block(storage, self._freed)
+        block.id = len(self.blocks)
+        block.address = id(storage)
+        block.nbytes = _storage_bytes(tensor, storage)
+        block.device = "cpu" if tensor.is_cpu else str(tensor.device)
+        block.made = maker is not None
+        block.writes = 0
+        block.writer = maker
+        block.freed = None
+        self.blocks.append(block)
+        if storage is not _NO_STORAGE:
+            self._living[block.address] = block
+        return block
+
+
+def _storage_bytes(tensor: Tensor, storage: Any) -> int | None:
+    if storage is _NO_STORAGE:
+        return nbytes(tensor)
+    size = storage.nbytes()
+    return size if type(size) is int else None

@@ -1,0 +1,245 @@
+"""The part of a trace that stays in the process that recorded it: lookups, kept tensors and recipes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch.utils import _pytree as pytree
+
+from explorer.graph.errors import ExplorerError, ExplorerTypeError, ExplorerValueError
+from explorer.graph.model import Stats, Status
+from explorer.runtime import statistics
+from explorer.runtime.assembly import Assembly
+from explorer.runtime.copies import MIB, copy_of
+from explorer.runtime.identity import Version, shape_of
+from explorer.runtime.lazy import LazyTensor
+from explorer.runtime.outside import BY_VALUE_BUDGET
+from explorer.runtime.paths import root_of
+from explorer.runtime.replay import Plan, private_copies, same_shapes, where
+from explorer.runtime.session import Session
+from explorer.runtime.staleness import Lookup
+
+Provenance = Literal["kept", "recomputed", "current"]
+_CHANGES = {"mutated": "has been written to", "rebound": "now names another tensor", "gone": "no longer exists"}
+
+
+class Live:
+    """Answers the questions that need live objects. Making it lets go of the raw recording."""
+
+    def __init__(self, session: Session, name: str, origin: str = "run") -> None:
+        assembly = Assembly(session, name, origin)
+        recorder, ending = session.recorder, session.ending
+        self.graph = assembly.graph
+        self._recipes = assembly.recipes
+        self._scope, self._serial, self._fused_steps = recorder.names.scope, ending.serial, ending.fused_steps
+        self._arrivals = {arrival.version.id: arrival for arrival in recorder.outside.arrivals}
+        self._scalars = recorder.outside.scalars
+        self._kept = recorder.outside.copies.tensors | (recorder.keeper.copies.tensors if recorder.keeper else {})
+        extras = [(op, event.extra) for op, event in enumerate(recorder.events) if event.extra]
+        self._random = {op: extra.random for op, extra in extras if extra.random}
+        self._reads = {op: extra.read for op, extra in extras if extra.read is not None}
+        self._structures = ending.structures
+        self._roots = [root_of(path)[2] for path, _ in ending.variables]
+
+    def statuses(self) -> list[Status]:
+        """Each capture's status now, in the order of `Graph.captures`."""
+        lookup = self._lookup()
+        return [
+            self._scalar_status(capture.name) if capture.value is None else lookup.status(self._arrivals[capture.value])
+            for capture in self.graph.captures
+        ]
+
+    def snapshot(self) -> dict[str, Any]:
+        """What each by-reference name leads to now. Names that are gone are left out."""
+        lookup, found = self._lookup(), {}
+        for capture in self.graph.captures:
+            try:
+                if capture.value is None:
+                    found[capture.name] = self._scope.lookup(capture.name)
+                elif capture.by_ref:
+                    found[capture.name] = lookup.current(self._arrivals[capture.value])
+            except LookupError:
+                continue
+        return found
+
+    def value(self, index: int) -> tuple[torch.Tensor, Provenance]:
+        """The tensor that a value was, and how it was had."""
+        if index in self._kept:
+            return copy_of(self._kept[index], self.graph.values[index].device), "kept"
+        lookup = self._lookup()
+        plan = Plan(self.graph, self._recipes, [index])
+        leaves = {}
+        for leaf in plan.leaves:
+            arrival = self._arrivals[leaf]
+            if leaf in self._kept or not arrival.by_ref:
+                leaves[leaf] = self._copy(leaf)
+            elif (status := lookup.status(arrival)) == "same":
+                leaves[leaf] = lookup.current(arrival)
+            else:
+                raise ExplorerError(
+                    f"{self._title(index)} needs `{self.graph.values[leaf].name}`, which {_CHANGES[status]} since it "
+                    f"was traced. To keep the value, trace with --keep {self._module_of(index)!r}."
+                )
+        tensor = self._run(plan, leaves, check=False)[index]
+        self._compare_statistics(index, tensor)
+        return tensor, "recomputed" if plan.ops else "current"
+
+    def replay(self, replacements: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
+        """The assigned variables, computed again from the present captures or their replacements."""
+        graph, lookup = self.graph, self._lookup()
+        given = self._replacements(replacements)
+        targets = [value for _, value in graph.variables]
+        targets += [leaf.id for _, leaves in self._structures.values() for leaf in leaves if type(leaf) is Version]
+        plan = Plan(graph, self._recipes, targets)
+        if check:
+            plan = Plan(graph, self._recipes, targets, self._decisions(max(plan.ops, default=-1)))
+        leaves, changed = {}, bool(given)
+        for leaf in plan.leaves:
+            arrival = self._arrivals[leaf]
+            if leaf in given or not arrival.by_ref:
+                leaves[leaf] = given[leaf] if leaf in given else self._copy(leaf)
+                continue
+            status = lookup.status(arrival)
+            if status == "gone":
+                name = graph.values[leaf].name
+                raise ExplorerError(f"`{name}` no longer exists. Give a replacement: replay({{{name!r}: ...}}).")
+            leaves[leaf] = self._checked(leaf, lookup.current(arrival))
+            changed = changed or status != "same"
+        for gap in graph.gaps if changed and check else ():
+            if gap.value in leaves and gap.value not in given:
+                raise ExplorerError(
+                    f"{where(graph, graph.ops[gap.op])} reads `{graph.values[gap.value].name}`, which came through a "
+                    f"gap ({gap.cause}) and would not follow the new captures. check=False uses its recorded value."
+                )
+        return self._variables(self._run(plan, leaves, check=check))
+
+    def _lookup(self) -> Lookup:
+        return Lookup(self._scope, self._serial, self._fused_steps)
+
+    def _scalar_status(self, name: str) -> Status:
+        try:
+            now, then = self._scope.lookup(name), self._scalars[name]
+        except KeyError:
+            return "gone"
+        return "same" if now is then or (type(now) is type(then) and now == then) else "rebound"
+
+    def _title(self, index: int) -> str:
+        name = self.graph.values[index].name
+        return f"Tensor {index}" + (f" (`{name}`)" if name else "")
+
+    def _module_of(self, index: int) -> str:
+        producer = self.graph.values[index].producer
+        op = None if producer is None else self.graph.ops[producer]
+        return (op is not None and op.phase == "forward" and self.graph.calls[op.call].module) or "*"
+
+    def _copy(self, leaf: int) -> torch.Tensor:
+        if leaf not in self._kept:
+            raise ExplorerError(
+                f"`{self.graph.values[leaf].name}` has no name and did not fit the {BY_VALUE_BUDGET // MIB} MiB kept "
+                "for such tensors. Name it with trace(captures={...}), or trace with --keep '*'."
+            )
+        return self._kept[leaf].to(self.graph.values[leaf].device)
+
+    def _replacements(self, replacements: Mapping[str, Any]) -> dict[int, torch.Tensor]:
+        if not isinstance(replacements, Mapping):
+            raise ExplorerTypeError("replay takes a dict from capture names to tensors, such as {'batch': other}.")
+        captures = {capture.name: capture.value for capture in self.graph.captures}
+        given = {}
+        for name, tensor in replacements.items():
+            if name not in captures:
+                inputs = [f"`{capture.name}`" for capture in self.graph.captures if capture.role == "input"]
+                raise ExplorerValueError(
+                    f"No capture is named {name!r}. The inputs are {', '.join(inputs[:8]) or 'none'}."
+                )
+            if (value := captures[name]) is None:
+                raise ExplorerValueError(
+                    f"`{name}` is a Python value, which operators took as a constant. Trace again."
+                )
+            given[value] = self._checked(value, tensor.get() if isinstance(tensor, LazyTensor) else tensor)
+        return given
+
+    def _checked(self, index: int, tensor: Any) -> torch.Tensor:
+        """A capture's stand-in, laid out as the recorded views expect."""
+        value: Any = self.graph.values[index]
+        if not isinstance(tensor, torch.Tensor):
+            raise ExplorerTypeError(f"`{value.name}` must be a tensor, not a {type(tensor).__name__}.")
+        found = str(tensor.dtype).removeprefix("torch."), list(shape_of(tensor))
+        if found != (value.dtype, list(value.shape)):
+            raise ExplorerValueError(
+                f"`{value.name}` was {value.dtype}{list(value.shape)} when traced and is {found[0]}{found[1]} now. "
+                "A replay needs the same shape and dtype; trace again for others."
+            )
+        tensor = tensor.detach().to(value.device)
+        if value.strides and not value.type and 0 not in value.strides and tensor.stride() != value.strides:
+            return tensor.new_empty_strided(value.shape, value.strides).copy_(tensor)
+        return tensor  # type: ignore[no-any-return]
+
+    def _decisions(self, last: int) -> list[int]:
+        """The operators by which Python read a value that may have steered the code up to operator `last`."""
+        decisions = []
+        for index, read in self._reads.items():
+            op = self.graph.ops[index]
+            printed = op.site is not None and self.graph.sites[op.site].text.startswith("print(")
+            # A test can still choose among tensors that exist already.
+            if (index < last or (type(read) is bool and op.phase == "forward")) and not printed:
+                decisions.append(index)
+        return decisions
+
+    def _run(self, plan: Plan, leaves: dict[int, torch.Tensor], *, check: bool) -> dict[int, torch.Tensor]:
+        graph = self.graph
+
+        def compare(index: int, result: Any) -> None:
+            op, then = graph.ops[index], self._reads.get(index)
+            if check and then is not None and result != then and (result == result or then == then):  # NaN is NaN
+                problem = f"gave Python {then!r} when traced and {result!r} now"
+            elif check and not same_shapes(graph, op, result):
+                problem = "gives another shape than when traced"
+            else:
+                return
+            raise ExplorerError(
+                f"{where(graph, op)} {problem}, so the code might have taken another path. "
+                "check=False accepts the recorded one."
+            )
+
+        written, shared = plan.written_storages(), defaultdict[int | None, dict[int, torch.Tensor]](dict)
+        with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+            leaves = {leaf: tensor.detach() for leaf, tensor in leaves.items()}
+            for leaf, tensor in leaves.items():
+                shared[graph.values[leaf].storage][leaf] = tensor
+            for storage in written.intersection(shared):
+                leaves |= private_copies(graph, shared.pop(storage))
+            tensors = plan.run(leaves, self._random, compare)
+            # What only looks at a capture must not hand out the user's memory.
+            return {v: copy_of(t) if graph.values[v].storage in shared else t for v, t in tensors.items()}
+
+    def _compare_statistics(self, index: int, tensor: torch.Tensor) -> None:
+        then = self.graph.values[index].stats
+        now = then and statistics.collect([statistics.reduce(tensor)])[0]
+        if then and now and not _agree(then, now):
+            raise ExplorerError(
+                f"{self._title(index)} comes out differently now (mean {now.mean}, was {then.mean}), so something it "
+                f"needs was written unseen, as through `.data` or NumPy. Trace with --keep {self._module_of(index)!r}."
+            )
+
+    def _variables(self, tensors: dict[int, torch.Tensor]) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        for root, (name, value) in zip(self._roots, self.graph.variables, strict=True):
+            spec, leaves = self._structures.get(root, (None, []))
+            if not any(type(leaf) is Version for leaf in leaves):
+                variables[name] = tensors[value]
+            elif root not in variables:
+                filled = [tensors[leaf.id] if type(leaf) is Version else leaf for leaf in leaves]
+                variables[root] = pytree.tree_unflatten(filled, spec)
+        return variables
+
+
+def _agree(then: Stats, now: Stats) -> bool:
+    """Equal but for rounding, which may differ between runs on a GPU."""
+    scale = max(abs(then.min or 0), abs(then.max or 0))
+    pairs = (then.min, now.min), (then.max, now.max), (then.mean, now.mean), (then.std, now.std)
+    close = all(
+        a == b or (a is not None and b is not None and math.isclose(a, b, abs_tol=1e-6 * scale)) for a, b in pairs
+    )
+    return close and (then.nans, then.infs) == (now.nans, now.infs)

@@ -1,0 +1,80 @@
+"""What a running IPython shell knows about its cells. Without one, nothing is known and nothing is imported."""
+
+import ast
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_MAGIC_PREFIX = re.compile(r"\A\s*%%.*|^([ \t]*)%(?:time|trace)(?: +--\S+)* +", re.MULTILINE)
+
+
+def shell() -> Any:
+    """The running shell, or None."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None
+
+
+def cell_number(filename: str) -> int | None:
+    """The execution count of the cell that was compiled under `filename`."""
+    running = shell()
+    described = running.compile.format_code_name(filename) if running else None
+    return int(described[1][3:-1]) if described else None
+
+
+def running_cell(namespace: dict[str, Any]) -> int | None:
+    """The number of the latest cell, if `namespace` is the notebook's."""
+    running = shell()
+    return len(running.history_manager.input_hist_raw) - 1 if running and running.user_global_ns is namespace else None
+
+
+def last_binding(name: str, cell: int, line: int) -> int | None:
+    """The number of the last cell to bind `name` before `line` of `cell`."""
+    running = shell()
+    history = running.history_manager.input_hist_raw
+    for number in range(min(cell, len(history) - 1), 0, -1):
+        if name in history[number]:
+            bound = _bindings(running, history[number]).get(name)
+            if bound is not None and (number < cell or bound < line):
+                return number
+    return None
+
+
+@functools.lru_cache(maxsize=512)
+def _bindings(running: Any, cell: str) -> dict[str, int]:
+    """The first line on which a cell binds each name."""
+    try:
+        tree = ast.parse(running.transform_cell(_MAGIC_PREFIX.sub(lambda found: found[1] or "", cell)))
+    except (SyntaxError, ValueError):
+        return {}
+    return {name: line for name, line, stored in reversed(list(name_uses(tree))) if stored}
+
+
+def name_uses(node: ast.AST) -> Iterator[tuple[str, int, bool]]:
+    """Each load and store of a name in a cell's own scope, in the order they happen: (name, line, is a store)."""
+    children = list(ast.iter_child_nodes(node))
+    match node:
+        case ast.Name(id=name):
+            yield name, node.lineno, not isinstance(node.ctx, ast.Load)
+        case ast.alias():
+            yield (node.asname or node.name).partition(".")[0], node.lineno, True
+        case ast.AugAssign(target=ast.Name(id=name)):
+            yield name, node.lineno, False
+            children.reverse()
+        case ast.Assign() | ast.AnnAssign() | ast.NamedExpr():
+            children.reverse()
+        case ast.For() | ast.AsyncFor():
+            children[:2] = node.iter, node.target
+        case ast.Lambda():
+            children = []
+    if isinstance(node, _SCOPES):
+        yield node.name, node.lineno, True
+        return
+    uses = [use for child in children for use in name_uses(child)]
+    if isinstance(node, _COMPREHENSIONS):
+        own = {name for loop in node.generators for name, _, _ in name_uses(loop.target)}
+        uses = [use for use in uses if use[0] not in own]
+    yield from uses

@@ -1,0 +1,118 @@
+"""A trace's own tables."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from explorer.analysis.modules import module_calls
+from explorer.graph.flow import enclosing_calls, uses
+from explorer.graph.model import Graph, Site, Stats, Status
+from explorer.tables.frame import frame
+
+_META = {"shape": "object", "dtype": "string", "stop_gradient": "boolean", "device": "string", "nbytes": "Int64"}
+_STATS = {name: "Int64" if name.endswith("s") else "Float64" for name in Stats.__struct_fields__}
+_NO_STATS = (None,) * len(_STATS)
+
+
+def _position(graph: Graph, site: int | None) -> tuple[str | None, int | None]:
+    found: Site | None = None if site is None else graph.sites[site]
+    return (found.file, found.line) if found else (None, None)
+
+
+def ops(graph: Graph) -> pd.DataFrame:
+    """A row per operator."""
+    columns = {
+        "op": "string", "call": "string", "phase": "string", "module": "string", "file": "string", "line": "Int64",
+        "inputs": "object", "outputs": "object", "forward_op": "Int64", "flops": "Int64", "seconds": "Float64",
+        "user_file": "string", "user_line": "Int64", "node": "string", "attributes": "string",
+    }  # fmt: skip
+    names = [call.name for call in graph.calls]
+    for index, call in enumerate(graph.calls):
+        if call.kind == "update":  # the user wrote `optimizer.step()`, not the boxes that divide it
+            around = (graph.calls[above] for above in enclosing_calls(graph, index))
+            names[index] = next((above.name for above in around if above.kind == "call"), call.name)
+    rows = (
+        (
+            op.name, names[op.call], op.phase, graph.calls[op.call].module, *_position(graph, op.site), op.inputs,
+            op.outputs, op.forward_op, op.flops, op.seconds, *_position(graph, op.user_site), op.node,
+            ", ".join(map("=".join, op.attributes)),
+        )
+        for op in graph.ops
+    )  # fmt: skip
+    return frame(columns, rows, index="id")
+
+
+def tensors(graph: Graph) -> pd.DataFrame:
+    """A row per version of a tensor."""
+    columns = {
+        "name": "string", "role": "string", "producer": "Int64", **_META, "storage": "Int64", "version": "Int64",
+        "layout": "string", "type": "string", "placement": "string", "local_shape": "object", "gap": "string", **_STATS,
+    }  # fmt: skip
+    gaps = {gap.value: gap.cause for gap in graph.gaps}
+    rows = (
+        (
+            value.name, value.role, value.producer, *_meta(value), value.storage, value.version, value.layout,
+            value.type, value.placement, value.local_shape, gaps.get(index),
+            *(_NO_STATS if value.stats is None else (getattr(value.stats, name) for name in _STATS)),
+        )
+        for index, value in enumerate(graph.values)
+    )  # fmt: skip
+    return frame(columns, rows, index="id")
+
+
+def _meta(record: Any) -> tuple[Any, ...]:
+    return record.shape, record.dtype, record.stop_gradient, record.device, record.nbytes
+
+
+def edges(graph: Graph) -> pd.DataFrame:
+    """A row per use of a tensor."""
+    columns = {"source": "Int64", "target": "Int64", "tensor": "Int64", "argument": "string", "kind": "string"}
+    return frame(columns, uses(graph))
+
+
+def modules(graph: Graph) -> pd.DataFrame:
+    """A row per forward call of a module."""
+    columns = {
+        "module": "string", "type": "string", "method": "string", "depth": "Int64", "input_shapes": "object",
+        "output_shapes": "object", "parameters": "Int64", "ops": "Int64", "flops": "Int64", "saved_bytes": "Int64",
+        "own_saved_bytes": "Int64", "seconds": "Float64",
+    }  # fmt: skip
+    return frame(columns, module_calls(graph))
+
+
+def states(graph: Graph, role: str) -> pd.DataFrame:
+    """A row per distinct parameter, or buffer."""
+    columns = {
+        "name": "string", "module": "string", **_META, "numel": "Int64", "tied_to": "string", "uses": "Int64",
+        "tensor": "Int64", "gradient": "Int64", "updated": "Int64",
+    }  # fmt: skip
+    counts = Counter(value for op in graph.ops if op.phase == "forward" for value in set(op.inputs))
+    rows = (
+        (
+            state.name, state.module, *_meta(state), state.numel, ", ".join(state.tied_to) or None,
+            sum(counts[value] for value in state.values), state.values[0] if state.values else None, state.gradient,
+            state.values[-1] if len(state.values) > 1 else None,
+        )
+        for state in graph.states
+        if state.role == role
+    )  # fmt: skip
+    return frame(columns, rows)
+
+
+def captures(graph: Graph, statuses: Sequence[Status] | None) -> pd.DataFrame:
+    """A row per thing that came from outside. Without the recording process there are no statuses."""
+    columns = {
+        "name": "string", "role": "string", "by_ref": "boolean", "defined_in": "string", "status": "string",
+        "tensor": "Int64", **_META, "text": "string",
+    }  # fmt: skip
+    rows = (
+        (
+            capture.name, capture.role, capture.by_ref, capture.defined_in, statuses[index] if statuses else None,
+            capture.value, *((None,) * len(_META) if capture.value is None else _meta(graph.values[capture.value])),
+            capture.text,
+        )
+        for index, capture in enumerate(graph.captures)
+    )  # fmt: skip
+    return frame(columns, rows)
