@@ -19,7 +19,7 @@ export class Source {
   readonly levels = new Map<string, Level>();
   readonly nodes = new Map<string, Node>();
   readonly details = new Map<string, Details>();
-  readonly tables: ReadonlyMap<string, Table>;
+  readonly tables: Map<string, Table>;
   private readonly parents = new Map<string, string>();
   private readonly pending = new Map<string, Promise<unknown>>();
   private connection: { kernel: Kernel; abandoned: Set<() => void> } | null = null;
@@ -90,6 +90,12 @@ export class Source {
     if (!this.live || table.rows.length === table.total) return localPage(table, request);
     const held = !request.sort && !request.filter && (request.start ?? 0) + (request.count ?? 0) <= table.rows.length;
     return held ? { ...localPage(table, request), total: table.total } : this.ask("This table", request);
+  }
+
+  /** Replaces the rows held of a table whose content has changed. */
+  async refresh(name: string): Promise<void> {
+    const count = this.tables.get(name)?.rows.length;
+    if (count) this.tables.set(name, await this.ask("This table", { type: "table", name, count }));
   }
 
   value(id: number, index: readonly number[]): Promise<ValueSlice> {

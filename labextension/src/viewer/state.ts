@@ -24,6 +24,7 @@ export function withKey(keys: readonly string[], key: string, present: boolean):
 }
 
 export function withMember(state: ViewState, repeat: string, member: string): ViewState {
+  if (state.members.some(([key, shown]) => key === repeat && shown === member)) return state;
   return { ...state, members: [...state.members.filter(([key]) => key !== repeat), [repeat, member]] };
 }
 

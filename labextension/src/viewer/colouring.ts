@@ -1,0 +1,96 @@
+// The ways to colour boxes. Each gives a box a note too, because colour never carries a meaning alone.
+
+import { distinct, largest, least } from "./collections";
+import * as format from "./format";
+import type { Node, Overlay } from "./wire";
+
+export interface Paint {
+  readonly colour: string;
+  readonly note: string;
+}
+
+export interface Colouring {
+  readonly title: string;
+  readonly paint: (node: Node) => Paint | undefined;
+  readonly legend: readonly Paint[];
+  /** Whether the legend's entries are the ends of a scale. */
+  readonly continuous: boolean;
+}
+
+interface Metric {
+  readonly title: string;
+  readonly read: (node: Node) => number | string | null | undefined;
+  readonly show?: (value: number) => string;
+}
+
+const GRADIENTS = { flows: "gradient flows", cut: "gradient cut", none: null };
+const NAMED_COLOURS: ReadonlyMap<string, string> = new Map([
+  [GRADIENTS.flows, "var(--tx-green)"],
+  [GRADIENTS.cut, "var(--tx-red)"],
+  ["added", "var(--tx-green)"],
+  ["removed", "var(--tx-red)"],
+  ["changed", "var(--tx-amber)"],
+  ["differs inside", "var(--tx-blue)"],
+]);
+const CATEGORIES = ["blue", "amber", "green", "violet", "red", "teal"].map((name) => `var(--tx-${name})`);
+const MOST_LEGEND_ENTRIES = 8;
+
+export const METRICS: Readonly<Record<string, Metric>> = {
+  seconds: { title: "Time", read: (node) => node.seconds, show: format.seconds },
+  flops: { title: "FLOPs", read: (node) => node.flops, show: format.flops },
+  saved_bytes: { title: "Saved bytes", read: (node) => node.saved_bytes, show: format.bytes },
+  parameters: { title: "Parameters", read: (node) => node.parameters, show: format.count },
+  gradient: { title: "Gradient flow", read: (node) => GRADIENTS[node.gradient ?? "none"] },
+  dtype: { title: "Dtype", read: (node) => node.dtype },
+  device: { title: "Device", read: (node) => node.device },
+};
+
+/** A colour made pale enough, or in a dark theme dark enough, to write on. */
+const tint = (colour: string) => `color-mix(in srgb, ${colour} 30%, var(--tx-ground))`;
+
+/** A colour from 0 (faint) to 1 (strong). */
+const heat = (share: number) => `color-mix(in oklab, var(--tx-hot) ${Math.round(100 * share)}%, var(--tx-cool))`;
+
+function scale({ title, read, show }: Metric, values: readonly number[]): Colouring {
+  // An amount is measured from zero, and a box that has none of it is left plain. The user's numbers may be anything.
+  const [low, high, text] = [show ? 0 : least(values), largest(values), show ?? format.number];
+  const paintOf = (value: number) => {
+    const share = high > low ? Math.min(1, Math.max(0, (value - low) / (high - low))) : 1;
+    return { colour: heat(share), note: text(value) };
+  };
+  const paint = (node: Node) => {
+    const value = read(node);
+    return typeof value === "number" && (value !== 0 || !show) ? paintOf(value) : undefined;
+  };
+  return { title, paint, legend: high > 0 || !show ? [paintOf(low), paintOf(high)] : [], continuous: true };
+}
+
+function categories({ title, read }: Metric, names: readonly string[]): Colouring {
+  const paints = new Map(
+    names.map((note, index) => {
+      const colour = NAMED_COLOURS.get(note) ?? (CATEGORIES[index % CATEGORIES.length] as string);
+      return [note, { colour: tint(colour), note: format.clipped(note, 24) }];
+    }),
+  );
+  const legend = [...paints.values()].slice(0, MOST_LEGEND_ENTRIES);
+  return { title, paint: (node) => paints.get(String(read(node))), legend, continuous: false };
+}
+
+/** A scale spans the `closed` boxes on screen; categories come from all `known` boxes, so they keep their colours. */
+export function colouringOf(
+  name: string,
+  overlay: Overlay | null,
+  closed: readonly Node[],
+  known: Iterable<Node>,
+): Colouring | null {
+  const own = overlay && {
+    title: overlay.title,
+    read: ({ key }: Node) => (Object.hasOwn(overlay.values, key) ? overlay.values[key] : null),
+  };
+  const metric = name === "overlay" ? own : METRICS[name];
+  if (!metric) return null;
+  const numbers = closed.map(metric.read).filter((value) => typeof value === "number");
+  if (numbers.length > 0) return scale(metric, numbers);
+  const names = [...known].map(metric.read).filter((value) => typeof value === "string");
+  return categories(metric, distinct(names).sort());
+}

@@ -1,0 +1,261 @@
+// One view of one trace: its state, the picture that follows from it, and all that a user can do to it.
+
+import { messageOf } from "./format";
+import { Engine } from "./layout/engine";
+import { layOut, type Scene } from "./layout/scene";
+import { canvasMeasure } from "./layout/text";
+import { type Direction, reachable } from "./neighbours";
+import { Observable } from "./observable";
+import type { Options } from "./options";
+import { type Kernel, Source } from "./source";
+import { firstState, revealed, shownMember, type ViewState, withKey, withMember } from "./state";
+import type { Hit, Overlay, Statuses } from "./wire";
+
+/** What the camera should do once the picture is ready. `hold` keeps a point of a box where it is on screen. */
+export type Move =
+  | { readonly kind: "start" | "show"; readonly key: string | null }
+  | { readonly kind: "hold"; readonly key: string; readonly dx: number; readonly fromRight?: boolean };
+
+export interface Trail {
+  readonly key: string;
+  readonly direction: Direction;
+  /** The kernel's answer. Until it comes, the drawn lines stand in for it. */
+  readonly exact?: ReadonlySet<string>;
+}
+
+export class Controller extends Observable {
+  readonly source: Source;
+  readonly engine = new Engine();
+  readonly measure = canvasMeasure();
+  state: ViewState;
+  scene: Scene | null = null;
+  move: Move | null = null;
+  /** While a layout runs, how many boxes it has asked for and how many are done. */
+  progress: { asked: number; done: number } | null = null;
+  /** The boxes whose inside the kernel has been asked for. */
+  readonly loading = new Set<string>();
+  message: string | null = null;
+  stale: Statuses["stale"] = {};
+  overlay: Overlay | null = null;
+  hits: readonly Hit[] = [];
+  trail: Trail | null = null;
+  /** Counts the times that the graph was asked to come to the front. */
+  visits = 0;
+  private drawn: ViewState;
+  private wanted: Move | null;
+  private selecting = 0;
+
+  constructor(readonly options: Options) {
+    super();
+    const { overview } = options.snapshot;
+    this.source = new Source(options.snapshot);
+    this.source.connect(options.kernel ?? null);
+    this.state = firstState(overview, options.state);
+    const { selection } = this.state;
+    if (selection !== null && !this.source.nodes.has(selection) && options.snapshot.complete !== false) {
+      this.state = { ...this.state, selection: null };
+    }
+    // What Python asks for, and a failure, outrank the boxes that an earlier view had open.
+    const target = overview.selection ?? (overview.root.failed ? overview.focus : null);
+    if (target) this.state = revealed(this.state, this.source.around(target), target);
+    this.drawn = { ...this.state, open: [] };
+    this.wanted = { kind: "start", key: target ?? this.state.selection ?? overview.focus ?? null };
+    this.draw();
+  }
+
+  dispose(): void {
+    this.progress = null;
+    this.source.connect(null);
+    this.engine.stop();
+  }
+
+  set(changes: Partial<Pick<Controller, "message" | "stale" | "overlay" | "hits" | "trail" | "move">>): void {
+    Object.assign(this, changes);
+    this.notify();
+  }
+
+  setKernel(kernel: Kernel | null): void {
+    this.source.connect(kernel);
+    this.set({ message: null });
+    if (kernel) this.fetchOpenLevels();
+  }
+
+  setStatuses(stale: Statuses["stale"]): void {
+    const changed = JSON.stringify(stale) !== JSON.stringify(this.stale);
+    this.set({ stale });
+    // Without a kernel the table keeps the statuses that it was saved with.
+    if (changed)
+      this.source.refresh("captures").then(
+        () => this.notify(),
+        () => {},
+      );
+  }
+
+  setOverlay(overlay: Overlay | null): void {
+    this.overlay = overlay;
+    if (overlay) this.colour("overlay");
+    else this.colour(this.state.colouring === "overlay" ? "kind" : this.state.colouring);
+  }
+
+  colour(colouring: string): void {
+    this.change({ ...this.state, colouring });
+  }
+
+  /** Selects a box and leaves the picture where it is. */
+  select(selection: string | null): void {
+    this.selecting++;
+    if (selection !== this.state.selection) this.change({ ...this.state, selection });
+  }
+
+  /** Selects a box, opens those around it and brings it into view. Without `visit`, a table stays in front. */
+  async goTo(key: string | null, visit = true): Promise<void> {
+    if (!key) return this.select(null);
+    const turn = ++this.selecting;
+    const known = this.source.nodes.has(key);
+    if (!known) this.set({ message: this.source.live ? "Waiting for the kernel…" : null });
+    try {
+      const around = known ? this.source.around(key) : await this.source.locate(key);
+      if (turn !== this.selecting) return;
+      this.message = null;
+      if (visit) this.visits++;
+      this.change({ ...revealed(this.state, around, key), selection: key }, { kind: "show", key });
+    } catch (error) {
+      this.set({ message: messageOf(error) });
+    }
+  }
+
+  /** Opens or closes a box. `dx` is how far from its left side the pointer is. */
+  toggle(key: string, dx = 0): void {
+    const node = this.source.nodes.get(key);
+    if (!node?.children) return;
+    const opening = !this.state.open.includes(key) || !(this.source.levels.has(key) || this.loading.has(key));
+    const state = { ...this.state, open: withKey(this.state.open, key, opening) };
+    this.message = null;
+    this.change(opening ? this.withMemberOpen(state, key) : state, { kind: "hold", key, dx });
+    if (opening) this.fetchLevel(key, true);
+  }
+
+  unfold(key: string): void {
+    const unfolded = withKey(this.state.unfolded, key, !this.state.unfolded.includes(key));
+    this.change({ ...this.state, unfolded }, { kind: "hold", key, dx: 0, fromRight: true });
+  }
+
+  /** Shows another member of a folded repeat, with the same boxes open and selected inside it. */
+  async step(key: string, by: number): Promise<void> {
+    const level = this.source.levels.get(key);
+    if (!level) return;
+    const index = shownMember(this.state, level);
+    const [from, to] = [level.nodes[index], level.nodes.at((index + by) % level.nodes.length)];
+    if (!from || !to) return;
+    const twins = await this.twins(from.key, to.key);
+    const { open, selection } = this.state;
+    const kept = twins.reduce((keys, [old, twin]) => withKey(keys, twin, open.includes(old)), open);
+    const state = { ...this.state, open: kept, selection: new Map(twins).get(selection ?? "") ?? selection };
+    this.change(withMember(state, key, to.key), { kind: "hold", key, dx: 0, fromRight: true });
+  }
+
+  /** Marks all that is upstream or downstream of a box, or stops doing so. */
+  follow(key: string, direction: Direction): void {
+    const trail = this.trail?.key === key && this.trail.direction === direction ? null : { key, direction };
+    this.set({ trail });
+    if (!trail || !this.source.live) return;
+    this.source.related(key, direction).then(
+      (keys) => this.trail === trail && this.set({ trail: { ...trail, exact: new Set(keys) } }),
+      (error) => this.set({ message: messageOf(error) }),
+    );
+  }
+
+  /** The drawn boxes on the trail, with those around them and inside its start. */
+  trailBoxes(): Set<string> | null {
+    if (!this.trail || !this.scene) return null;
+    const { key, direction, exact } = this.trail;
+    const found = exact ?? reachable(this.scene, key, direction);
+    const boxes = new Set<string>();
+    for (const other of this.scene.boxes.keys()) {
+      const path = [...this.source.around(other).map((box) => box.key), other];
+      if (found.has(other) || path.includes(key)) for (const part of path) boxes.add(part);
+    }
+    return boxes;
+  }
+
+  /** Gives up a long layout, and goes back to the boxes that are on screen. */
+  cancel(): void {
+    const { open, unfolded, members } = this.drawn;
+    this.engine.stop();
+    this.change({ ...this.state, open, unfolded, members }, this.scene ? undefined : { kind: "start", key: null });
+  }
+
+  private withMemberOpen(state: ViewState, key: string): ViewState {
+    const level = this.source.nodes.get(key)?.kind === "repeat" ? this.source.levels.get(key) : undefined;
+    const member = level?.nodes[shownMember(state, level)];
+    return member?.children ? { ...state, open: withKey(state.open, member.key, true) } : state;
+  }
+
+  /** Pairs the drawn boxes of one member with those at the same places in another. */
+  private async twins(from: string, to: string): Promise<Array<[string, string]>> {
+    const inside = this.scene?.boxes.get(from)?.inside && this.source.levels.get(from);
+    // A busy kernel must not hold up the step: the member's inside then follows when it comes.
+    const pause = new Promise<null>((resolve) => setTimeout(resolve, 300, null));
+    const other = inside && (await Promise.race([this.source.level(to).catch(() => null), pause]));
+    const pairs = (inside && other ? inside.nodes : []).map((node, index) => {
+      const twin = other?.nodes[index];
+      return twin ? this.twins(node.key, twin.key) : [];
+    });
+    return [[from, to], ...(await Promise.all(pairs)).flat()];
+  }
+
+  private change(state: ViewState, move?: Move): void {
+    const reshaped = (["open", "unfolded", "members"] as const).some((part) => state[part] !== this.state[part]);
+    if (state.selection !== this.state.selection) this.trail = null;
+    this.state = state;
+    if (reshaped || this.progress) this.wanted = move ?? this.wanted;
+    else if (move) this.move = move;
+    if (reshaped) this.draw();
+    this.options.onState?.(state);
+    this.notify();
+  }
+
+  private async draw(): Promise<void> {
+    const [state, progress] = [this.state, { asked: 0, done: 0 }];
+    const current = () => this.progress === progress;
+    const run = async (dot: string) => {
+      if (!current()) throw new Error("A newer layout has begun.");
+      progress.asked++;
+      const plain = await this.engine.run(dot);
+      progress.done++;
+      return plain;
+    };
+    this.progress = progress;
+    try {
+      const scene = await layOut(state, { levels: this.source.levels, measure: this.measure, run });
+      if (!current()) return;
+      [this.scene, this.drawn, this.move, this.wanted] = [scene, state, this.wanted, null];
+      this.fetchOpenLevels();
+    } catch (error) {
+      if (!current()) return;
+      this.message = messageOf(error);
+    }
+    this.progress = null;
+    this.notify();
+  }
+
+  private fetchOpenLevels(): void {
+    if (!this.source.live) return;
+    for (const key of this.state.open) if (this.scene?.boxes.get(key)?.node.children) this.fetchLevel(key, false);
+  }
+
+  private async fetchLevel(key: string, clicked: boolean): Promise<void> {
+    if (this.source.levels.has(key) || this.loading.has(key)) return;
+    this.loading.add(key);
+    try {
+      await this.source.level(key);
+      const state = clicked && this.state.open.includes(key) ? this.withMemberOpen(this.state, key) : this.state;
+      this.change({ ...state, open: [...state.open] }, this.wanted ?? { kind: "hold", key, dx: 0 });
+    } catch (error) {
+      this.message = messageOf(error);
+      this.state = { ...this.state, open: withKey(this.state.open, key, false) };
+    }
+    this.loading.delete(key);
+    this.notify();
+  }
+}

@@ -1,0 +1,31 @@
+// Amounts as people read them.
+
+const short = (value: number) => String(Number(value.toPrecision(Math.abs(value) < 1000 ? 3 : 4)));
+
+function scaled(value: number, base: number, units: readonly string[]): string {
+  let power = 0;
+  while (power < units.length - 1 && Math.abs(value) >= base ** (power + 1)) power++;
+  return `${short(value / base ** power)} ${units[power]}`.trim();
+}
+
+export const whole = (value: number) => value.toLocaleString("en-US");
+export const bytes = (value: number) => scaled(value, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
+export const count = (value: number) => (value < 1e4 ? whole(value) : scaled(value, 1000, ["", "K", "M", "B", "T"]));
+export const flops = (value: number) => scaled(value, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
+export const seconds = (value: number) => scaled(value * 1e6, 1000, ["µs", "ms", "s"]);
+export const plural = (value: number, noun: string) => `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const sentence = (name: string) => name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
+export const messageOf = (error: unknown) => (error instanceof Error ? error.message : String(error));
+
+export function number(value: number): string {
+  if (Number.isSafeInteger(value)) return whole(value);
+  const size = Math.abs(value);
+  return size >= 1e5 || size < 1e-3 ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+}
+
+/** Cuts a text to `length` characters, and never inside one. */
+export function clipped(text: string, length: number): string {
+  const line = text.slice(0, 4 * length).replace(/\s+/g, " ");
+  const letters = [...line];
+  return letters.length > length ? `${letters.slice(0, length - 1).join("")}…` : line;
+}

@@ -1,0 +1,122 @@
+// The graph's pane: the picture, the camera on it, and what floats above it.
+
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { colouringOf } from "../colouring";
+import type { Controller, Move } from "../controller";
+import { useSize } from "../hooks";
+import type { Scene } from "../layout/scene";
+import { neighbours } from "../neighbours";
+import { IconButton } from "../panels/Icon";
+import type { Hit } from "../wire";
+import { Camera } from "./camera";
+import { Breadcrumbs, Legend, Status } from "./Floating";
+import { actionFor } from "./keys";
+import { classes, FrameView, type Marks } from "./Picture";
+
+function hitCounts(hits: readonly Hit[]): Marks["hits"] {
+  const counts = new Map(hits.map(({ key }) => [key, { own: true, inside: 0 }]));
+  for (const { key } of hits.flatMap((hit) => hit.path)) {
+    counts.set(key, { own: counts.get(key)?.own ?? false, inside: (counts.get(key)?.inside ?? 0) + 1 });
+  }
+  return counts;
+}
+
+function useMarks(view: Controller): Marks {
+  const { scene, overlay, hits, trail, loading, measure } = view;
+  const { selection, colouring: name } = view.state;
+  const colouring = useMemo(() => {
+    const closed = [...(scene?.boxes.values() ?? [])].filter((box) => !box.inside).map((box) => box.node);
+    return colouringOf(name, overlay, closed, view.source.nodes.values());
+  }, [view, scene, name, overlay]);
+  return useMemo(
+    () => ({
+      selection,
+      neighbours: scene ? neighbours(scene, selection) : new Map(),
+      hits: hitCounts(hits),
+      trail: view.trailBoxes(),
+      colouring,
+      loading,
+      measure,
+    }),
+    [view, scene, selection, hits, trail, colouring, loading.size],
+  );
+}
+
+function onPointer(event: MouseEvent, view: Controller, camera: Camera): void {
+  const target = event.target as Element;
+  const key = target.closest("[data-node]")?.getAttribute("data-node") ?? null;
+  const action = target.closest("[data-action]")?.getAttribute("data-action");
+  const box = view.scene?.boxes.get(key ?? "");
+  if (key === null || !box) view.select(null);
+  else if (event.type === "dblclick") {
+    if (!action) view.toggle(key, camera.offsetIn(box, event.clientX));
+  } else if (action === "toggle") view.toggle(key);
+  else if (action === "unfold") view.unfold(key);
+  else if (action) view.step(key, action === "next" ? 1 : -1);
+  else view.select(key);
+}
+
+export function Canvas({ view }: { view: Controller }) {
+  const svg = useRef<SVGSVGElement>(null);
+  const stage = useRef<SVGGElement>(null);
+  const last = useRef<{ scene: Scene | null; move: Move | null }>({ scene: null, move: null });
+  const [camera, setCamera] = useState<Camera | null>(null);
+  const [hinted, setHinted] = useState(false);
+  const { scene, move } = view;
+  const marks = useMarks(view);
+  const size = useSize(svg);
+  const picture = useMemo(() => scene && <FrameView frame={scene.root} marks={marks} />, [scene, marks]);
+
+  useLayoutEffect(() => {
+    setCamera(new Camera(svg.current as SVGSVGElement, stage.current as SVGGElement, () => setHinted(true)));
+  }, []);
+  useLayoutEffect(() => {
+    if (!camera || !scene || size.width === 0) return;
+    // A notebook lays an output out in steps, so the first view follows the size until the user takes over.
+    const again = move?.kind === "start" && !camera.touched;
+    if (move && (move !== last.current.move || again)) camera.perform(move, scene, last.current.scene);
+    last.current = { scene, move };
+  }, [camera, scene, move, size]);
+
+  const onKeyDown = (event: KeyboardEvent) => {
+    const action = camera && actionFor(event, view, camera);
+    if (!action) return;
+    event.preventDefault();
+    action();
+  };
+  const onClick = (event: MouseEvent) => camera && onPointer(event, view, camera);
+  const selected = view.source.nodes.get(view.state.selection ?? "");
+  return (
+    <div class="tx-canvas" onPointerEnter={() => view.engine.warm()} onPointerLeave={() => setHinted(false)}>
+      <Breadcrumbs view={view} />
+      <div
+        class="tx-surface"
+        role="application"
+        aria-label="Graph"
+        aria-busy={view.progress !== null}
+        // biome-ignore lint/a11y/noNoninteractiveTabindex: an application takes the keyboard
+        tabIndex={0}
+        onKeyDown={onKeyDown}
+        onPointerDown={(event) => event.currentTarget.focus({ preventScroll: true })}
+        onClick={onClick}
+        onDblClick={onClick}
+      >
+        <svg ref={svg} class={classes("tx-picture", marks.colouring && "tx-coloured")} role="presentation">
+          <g ref={stage}>{picture}</g>
+        </svg>
+      </div>
+      <span class="tx-unseen" aria-live="polite">
+        {view.state.selection !== null && selected?.label}
+      </span>
+      {scene?.boxes.size === 0 && <p class="tx-empty">No tensor work was recorded.</p>}
+      {hinted && <p class="tx-float tx-hint">Click to scroll the graph. Ctrl + wheel zooms.</p>}
+      {marks.colouring && <Legend colouring={marks.colouring} />}
+      <Status view={view} />
+      <div class="tx-float tx-zoom">
+        <IconButton icon="plus" label="Zoom in" onClick={() => camera?.zoomBy(1.25)} />
+        <IconButton icon="minus" label="Zoom out" onClick={() => camera?.zoomBy(0.8)} />
+        <IconButton icon="fit" label="Fit to view" onClick={() => scene && camera?.fit(scene)} />
+      </div>
+    </div>
+  );
+}

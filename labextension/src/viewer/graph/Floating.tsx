@@ -1,0 +1,75 @@
+// What lies around the picture: where you are, what the colours mean, and what the view is waiting for.
+
+import type { Colouring } from "../colouring";
+import type { Controller } from "../controller";
+import { useTicks } from "../hooks";
+import { IconButton } from "../panels/Icon";
+
+export function Breadcrumbs({ view }: { view: Controller }) {
+  const { source, state, options } = view;
+  const key = state.selection ?? options.snapshot.overview.focus ?? "";
+  const node = key && (state.selection !== null || view.scene?.boxes.has(key)) && source.nodes.get(key);
+  const path = [options.snapshot.overview.root, ...(node ? [...source.around(key), node] : [])];
+  return (
+    <nav class="tx-crumbs" aria-label="Breadcrumbs">
+      {path.map(({ key, label }) => (
+        <button
+          key={key}
+          type="button"
+          title={label}
+          aria-current={key === state.selection ? "location" : undefined}
+          onClick={() => view.goTo(key)}
+        >
+          {label}
+        </button>
+      ))}
+    </nav>
+  );
+}
+
+export function Legend({ colouring }: { colouring: Colouring }) {
+  const { title, legend, continuous } = colouring;
+  const [low, high] = legend;
+  return (
+    <figure class="tx-float tx-legend" aria-label="Legend">
+      <b>{title}</b>
+      {legend.length === 0 && <span>none in view</span>}
+      {continuous && low && high ? (
+        <span>
+          {low.note}
+          <i class="tx-ramp" />
+          {high.note}
+        </span>
+      ) : (
+        legend.map(({ colour, note }) => (
+          <span key={note}>
+            <i class="tx-swatch" style={{ "--tx-paint": colour }} />
+            {note}
+          </span>
+        ))
+      )}
+    </figure>
+  );
+}
+
+export function Status({ view }: { view: Controller }) {
+  const { progress, message } = view;
+  const slow = useTicks(progress !== null) > 0;
+  if (progress && slow) {
+    return (
+      <div class="tx-float tx-status" role="status">
+        Laying out
+        <progress value={progress.done || undefined} max={progress.asked} />
+        <button type="button" class="tx-button" onClick={() => view.cancel()}>
+          Cancel
+        </button>
+      </div>
+    );
+  }
+  return message === null ? null : (
+    <div class="tx-float tx-status" role="status">
+      {message}
+      <IconButton icon="close" label="Dismiss" onClick={() => view.set({ message: null })} />
+    </div>
+  );
+}

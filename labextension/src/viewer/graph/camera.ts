@@ -1,0 +1,126 @@
+// Pan and zoom, by hand and on request.
+
+import { type Selection, select } from "d3-selection";
+import { type D3ZoomEvent, type ZoomBehavior, type ZoomTransform, zoom, zoomIdentity } from "d3-zoom";
+import { clamp } from "../collections";
+import type { Move } from "../controller";
+import type { Rect, Scene } from "../layout/scene";
+
+const ZOOM_RANGE: [number, number] = [0.02, 3];
+/** Below this, a first view would be too small to read. */
+const READABLE = 0.85;
+const MARGIN = 14;
+
+/** Where to put one axis: the focus in the middle, but with no empty space at an end while there is more to show. */
+export function framed(view: number, total: number, start: number, length: number): number {
+  if (total <= view) return (view - total) / 2;
+  const wish = length > view - 2 * MARGIN ? MARGIN - start : (view - length) / 2 - start;
+  return clamp(wish, view - total, 0);
+}
+
+export class Camera {
+  private view: ZoomTransform = zoomIdentity;
+  private readonly behaviour: ZoomBehavior<SVGSVGElement, unknown>;
+  private readonly surface: Selection<SVGSVGElement, unknown, null, undefined>;
+  /** Whether the user has moved it, or changed the picture, since the first view. */
+  touched = false;
+
+  constructor(
+    private readonly svg: SVGSVGElement,
+    private readonly stage: SVGGElement,
+    onIdleWheel: () => void,
+  ) {
+    this.behaviour = zoom<SVGSVGElement, unknown>()
+      .scaleExtent(ZOOM_RANGE)
+      .clickDistance(4)
+      .extent(() => [[0, 0], this.size])
+      .filter((event) => (event.type === "wheel" ? event.ctrlKey || event.metaKey : !event.button))
+      .wheelDelta((event) => clamp(-event.deltaY * (event.deltaMode ? 0.1 : 0.01), -0.35, 0.35))
+      .on("zoom", ({ transform, sourceEvent }: D3ZoomEvent<SVGSVGElement, unknown>) => {
+        if (sourceEvent) this.setGliding(false);
+        this.touched ||= Boolean(sourceEvent);
+        this.view = transform;
+        stage.style.transform = `translate(${transform.x}px,${transform.y}px) scale(${transform.k})`;
+      });
+    this.surface = select(svg).call(this.behaviour).on("dblclick.zoom", null);
+    const onWheel = (event: WheelEvent) => {
+      if (event.ctrlKey || event.metaKey) return event.preventDefault();
+      // The wheel belongs to the notebook until the viewer has the focus.
+      if (!svg.closest(".tx")?.matches(":focus-within, .tx-fill, :fullscreen")) return onIdleWheel();
+      event.preventDefault();
+      const unit = event.deltaMode ? -16 : -1;
+      const [dx, dy] = event.shiftKey && !event.deltaX ? [event.deltaY, 0] : [event.deltaX, event.deltaY];
+      this.pan(unit * dx, unit * dy, false);
+    };
+    this.surface.on("wheel.pan", onWheel, { passive: false });
+  }
+
+  private get size(): [number, number] {
+    return [this.svg.clientWidth, this.svg.clientHeight];
+  }
+
+  /** How far a point on the screen is from a box's left side, in the picture's units. */
+  offsetIn(box: Rect, clientX: number): number {
+    return this.view.invertX(clientX - this.svg.getBoundingClientRect().left) - box.x;
+  }
+
+  pan(dx: number, dy: number, glide = true): void {
+    this.go(this.view.x + dx, this.view.y + dy, this.view.k, glide);
+  }
+
+  zoomBy(factor: number): void {
+    this.touched = true;
+    this.setGliding(true);
+    this.behaviour.scaleBy(this.surface, factor);
+  }
+
+  fit({ root }: Scene): void {
+    const [width, height] = this.size;
+    const k = clamp(Math.min(width / root.width, height / root.height), ZOOM_RANGE[0], 1);
+    this.go((width - k * root.width) / 2, (height - k * root.height) / 2, k, true);
+  }
+
+  perform(move: Move, scene: Scene, before: Scene | null): void {
+    const box = scene.boxes.get(move.key ?? "");
+    if (move.kind === "start") this.start(scene, box);
+    else if (move.kind === "hold") {
+      const old = before?.boxes.get(move.key);
+      if (!box || !old) return;
+      const [was, is] = move.fromRight ? [old.width, box.width] : [move.dx, Math.min(move.dx, box.width - 12)];
+      this.pan(this.view.k * (old.x + was - box.x - is), this.view.k * (old.y - box.y), false);
+    } else if (box) this.show(scene, box, before === scene);
+  }
+
+  private start(scene: Scene, focus?: Rect): void {
+    const [width, height] = this.size;
+    const k = clamp(Math.min(width / scene.root.width, height / scene.root.height), READABLE, 1);
+    // If the whole picture cannot be shown anyway, nothing is gained by making it smaller than its width asks.
+    const scale = k * scene.root.height > height ? clamp(width / scene.root.width, READABLE, 1) : k;
+    this.centre(scene, focus ?? { ...scene.root, x: scene.root.width / 2, y: 0, width: 0 }, scale, false);
+    this.touched = false;
+  }
+
+  private show(scene: Scene, box: Rect, glide: boolean): void {
+    const [width, height] = this.size;
+    const [left, top] = this.view.apply([box.x, box.y]);
+    const [right, bottom] = this.view.apply([box.x + box.width, box.y + box.height]);
+    const inView = left >= 0 && top >= 0 && right <= width && bottom <= height;
+    if (!inView || this.view.k < 0.5) this.centre(scene, box, Math.max(this.view.k, READABLE), glide);
+  }
+
+  private centre({ root }: Scene, box: Rect, k: number, glide: boolean): void {
+    const [width, height] = this.size;
+    const x = framed(width, k * root.width, k * box.x, k * box.width);
+    this.go(Math.round(x), Math.round(framed(height, k * root.height, k * box.y, k * box.height)), k, glide);
+  }
+
+  private go(x: number, y: number, k: number, glide: boolean): void {
+    this.touched = true;
+    this.setGliding(glide);
+    this.behaviour.transform(this.surface, zoomIdentity.translate(x, y).scale(k));
+  }
+
+  private setGliding(gliding: boolean): void {
+    this.stage.classList.toggle("tx-gliding", gliding);
+  }
+}

@@ -1,0 +1,74 @@
+// The viewer's entry points. It knows nothing of Jupyter and uses no network.
+
+import { type ComponentChild, h, render } from "preact";
+import { App } from "./App";
+import { Comparison, linkedViews } from "./Comparison";
+import { Controller } from "./controller";
+import { messageOf } from "./format";
+import type { Lifetime, Options, TablesOptions, TablesViewer, Viewer } from "./options";
+import css from "./styles/viewer.css";
+import { LiveTables } from "./tables/LiveTables";
+import type { Contrast } from "./wire";
+
+export type { NamedTables, Options, TablesOptions, TablesViewer, Viewer } from "./options";
+export { readSaved, unpack, unpackAny, unpackContrast } from "./read";
+export type { Kernel } from "./source";
+export type { ViewState } from "./state";
+
+/** Gives a function that draws into `element` until the signal ends it. The styles go along, to any frame or shadow root. */
+function stage(
+  element: HTMLElement,
+  { signal, fill }: Lifetime,
+  dispose?: () => void,
+): (content: ComponentChild) => void {
+  const [style, host] = [document.createElement("style"), document.createElement("div")];
+  style.textContent = css;
+  host.style.cssText = `width:100%;min-width:0;${fill ? "height:100%" : ""}`;
+  element.append(style, host);
+  const end = () => {
+    render(null, host);
+    style.remove();
+    host.remove();
+    dispose?.();
+  };
+  if (signal?.aborted) end();
+  signal?.addEventListener("abort", end, { once: true });
+  return (content) => signal?.aborted || render(content, host);
+}
+
+/** Shows a trace. */
+export function mount(element: HTMLElement, options: Options): Viewer {
+  const view = new Controller(options);
+  stage(element, options, () => view.dispose())(h(App, { view }));
+  return {
+    select: (key) => void (key !== view.state.selection && view.goTo(key)),
+    setStatuses: (stale) => view.setStatuses(stale),
+    setOverlay: (overlay) => view.setOverlay(overlay),
+    setKernel: (kernel) => view.setKernel(kernel),
+  };
+}
+
+/** Shows a live model's tables. */
+export function mountTables(element: HTMLElement, options: TablesOptions): TablesViewer {
+  const draw = stage(element, options);
+  let current = options;
+  const update: TablesViewer["update"] = (changes) => {
+    current = { ...current, ...changes };
+    draw(h(LiveTables, current));
+  };
+  update({});
+  return { update };
+}
+
+/** Shows two traces side by side. */
+export function mountComparison(element: HTMLElement, options: Lifetime & { comparison: Contrast }): void {
+  const views = linkedViews(options.comparison);
+  const dispose = () => views.map((view) => view.dispose());
+  stage(element, options, dispose)(h(Comparison, { contrast: options.comparison, views, fill: options.fill }));
+}
+
+/** Says why something cannot be shown. */
+export function showRefusal(element: HTMLElement, error: unknown): void {
+  element.replaceChildren();
+  stage(element, {})(h("p", { class: "tx tx-refusal", role: "alert" }, messageOf(error)));
+}

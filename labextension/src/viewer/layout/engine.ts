@@ -1,0 +1,57 @@
+// A view's Graphviz worker, and its memory of the structures that it has laid out.
+
+import script from "./worker?inline";
+
+type Answer = { plain: string; error?: undefined } | { error: string };
+
+/** A notebook may hold dozens of views, and a worker takes some 20 MB. */
+const IDLE_MS = 30_000;
+let scriptUrl: string | undefined;
+
+export class Engine {
+  private worker: Worker | null = null;
+  private idle: ReturnType<typeof setTimeout> | undefined;
+  private readonly known = new Map<string, Promise<string>>();
+  private queue: Array<{ dot: string; resolve: (plain: string) => void; reject: (error: Error) => void }> = [];
+
+  /** The number of layouts that are waiting. */
+  get waiting(): number {
+    return this.queue.length;
+  }
+
+  /** Starts the worker ahead of need. */
+  warm(): Worker {
+    clearTimeout(this.idle);
+    this.idle = setTimeout(() => (this.waiting > 0 ? this.warm() : this.stop()), IDLE_MS);
+    if (!this.worker) {
+      scriptUrl ??= URL.createObjectURL(new Blob([script], { type: "text/javascript" }));
+      this.worker = new Worker(scriptUrl);
+      this.worker.onerror = () => this.stop("This page does not let the layout worker run.");
+      this.worker.onmessage = ({ data }: MessageEvent<Answer>) => {
+        // After a failure the WebAssembly heap cannot be trusted.
+        if (data.error === undefined) this.queue.shift()?.resolve(data.plain);
+        else this.stop(`Graphviz could not lay this out: ${data.error}`);
+      };
+    }
+    return this.worker;
+  }
+
+  readonly run = (dot: string): Promise<string> => {
+    if (!this.known.has(dot)) {
+      this.warm().postMessage(dot);
+      this.known.set(dot, new Promise((resolve, reject) => this.queue.push({ dot, resolve, reject })));
+    }
+    return this.known.get(dot) as Promise<string>;
+  };
+
+  /** Ends the worker, in the middle of a layout if need be. The next layout starts another. */
+  stop(reason = "The layout was cancelled."): void {
+    clearTimeout(this.idle);
+    this.worker?.terminate();
+    this.worker = null;
+    for (const { dot, reject } of this.queue.splice(0)) {
+      this.known.delete(dot);
+      reject(new Error(reason));
+    }
+  }
+}

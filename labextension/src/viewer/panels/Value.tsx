@@ -1,0 +1,138 @@
+// A tensor's data, loaded on request: statistics, a histogram, and a heat map of one slice.
+
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { clamp, largest } from "../collections";
+import { number, plural, whole } from "../format";
+import { useAnswer } from "../hooks";
+import type { Source } from "../source";
+import type { Stats, ValueSlice } from "../wire";
+
+const PROVENANCE = {
+  kept: "kept while tracing",
+  recomputed: "recomputed now",
+  current: "current value, read now",
+};
+const HISTOGRAM_HEIGHT = 40;
+
+export function StatsLine({ stats }: { stats: Stats }) {
+  const moments = (["min", "max", "mean", "std"] as const).map((name) => [name, stats[name]] as const);
+  return (
+    <p class="tx-stats">
+      {moments.map(([name, value]) => value !== null && <span key={name}>{`${name} ${number(value)}`}</span>)}
+      {stats.zeros > 0 && <span>{plural(stats.zeros, "zero")}</span>}
+      {stats.nans > 0 && <mark class="tx-stale tx-error">{whole(stats.nans)} NaN</mark>}
+      {stats.infs > 0 && <mark class="tx-stale">{whole(stats.infs)} inf</mark>}
+    </p>
+  );
+}
+
+function Histogram({ value: { histogram, stats } }: { value: ValueSlice }) {
+  const peak = largest(histogram, 1);
+  const bars = histogram.map((count, bin) => {
+    // A bin with anything in it stays visible, since outliers are what one looks for.
+    const height = count === 0 ? 0 : Math.max(1, (HISTOGRAM_HEIGHT * count) / peak);
+    return `M${bin + 0.08} ${HISTOGRAM_HEIGHT}v${-height}h.84v${height}z`;
+  });
+  return (
+    <>
+      <svg
+        class="tx-histogram"
+        role="img"
+        aria-label="Histogram"
+        viewBox={`0 0 ${histogram.length} ${HISTOGRAM_HEIGHT}`}
+        preserveAspectRatio="none"
+      >
+        <path d={bars.join("")} />
+      </svg>
+      <p class="tx-axis">
+        <span>{number(stats.min ?? 0)}</span>
+        <span>{number(stats.max ?? 0)}</span>
+      </p>
+    </>
+  );
+}
+
+/** Blue below zero and orange above, fading to the background, so that it suits both themes. */
+function pixel(cell: ValueSlice["cells"][number][number], reach: number): number[] {
+  if (typeof cell !== "number") return cell === "nan" ? [220, 30, 200, 255] : [120, 120, 120, 255];
+  return [...(cell < 0 ? [40, 110, 235] : [240, 110, 30]), (255 * Math.abs(cell)) / reach];
+}
+
+function HeatMap({ value: { cells, step } }: { value: ValueSlice }) {
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const [pointed, setPointed] = useState("");
+  const [rows, columns, flat] = [cells.length, cells[0]?.length ?? 0, cells.flat()];
+  const reach = largest(
+    flat.map((cell) => (typeof cell === "number" ? Math.abs(cell) : 0)),
+    0,
+  );
+  useLayoutEffect(() => {
+    const data = new Uint8ClampedArray(cells.flat().flatMap((cell) => pixel(cell, reach || 1)));
+    canvas.current?.getContext("2d")?.putImageData(new ImageData(data, columns, rows), 0, 0);
+  }, [cells, reach, columns, rows]);
+  const onMove = ({ offsetX, offsetY, currentTarget }: PointerEvent) => {
+    const { clientWidth, clientHeight } = currentTarget as Element;
+    const row = clamp(Math.floor((offsetY / clientHeight) * rows), 0, rows - 1);
+    const column = clamp(Math.floor((offsetX / clientWidth) * columns), 0, columns - 1);
+    const cell = cells[row]?.[column];
+    setPointed(`[${row * step[0]}, ${column * step[1]}] ${typeof cell === "number" ? number(cell) : cell}`);
+  };
+  const key = `blue ${number(-reach || 0)} to orange ${number(reach)}${flat.includes("nan") ? ", NaN magenta" : ""}`;
+  return (
+    <>
+      <canvas
+        ref={canvas}
+        role="img"
+        aria-label="Heat map"
+        width={columns}
+        height={rows}
+        style={{ height: clamp((240 * rows) / columns, Math.min(14 * rows, 72), 200) }}
+        onPointerMove={onMove}
+        onPointerLeave={() => setPointed("")}
+      />
+      <p class="tx-axis">
+        <span>{pointed || key}</span>
+        <span>{step[0] * step[1] > 1 && `${step[0]} × ${step[1]} a cell`}</span>
+      </p>
+    </>
+  );
+}
+
+export function Value({ source, id }: { source: Source; id: number }) {
+  const [index, setIndex] = useState<readonly number[]>([]);
+  const { value, error, waiting } = useAnswer(() => source.value(id, index), [id, index, source.live]);
+  if (error)
+    return (
+      <p class="tx-value tx-note" role="alert">
+        {error}
+      </p>
+    );
+  if (!value) return <p class="tx-value tx-note">Waiting for the kernel…</p>;
+  const at = value.index.map((position, dimension) => index[dimension] ?? position);
+  const pickers = at.map((position, dimension) => {
+    const last = (value.shape[dimension] ?? 1) - 1;
+    const pick = (text: string) => setIndex(at.with(dimension, clamp(Math.trunc(Number(text)) || 0, 0, last)));
+    return (
+      <input
+        key={dimension}
+        type="number"
+        aria-label={`Dimension ${dimension}`}
+        title={`0 to ${last}`}
+        min={0}
+        max={last}
+        value={position}
+        onChange={(event) => pick(event.currentTarget.value)}
+      />
+    );
+  });
+  const elements = value.shape.reduce((product, size) => product * size, 1);
+  return (
+    <div class="tx-value" aria-busy={waiting}>
+      <small>{[PROVENANCE[value.provenance], value.note].filter(Boolean).join("; ")}</small>
+      {elements === 1 ? <code>{String(value.cells[0]?.[0])}</code> : <StatsLine stats={value.stats} />}
+      {elements > 1 && value.histogram.some(Boolean) && <Histogram value={value} />}
+      {elements > 1 && pickers.length > 0 && <p class="tx-pickers">slice [{pickers} :, :]</p>}
+      {elements > 1 && Boolean(value.cells[0]?.length) && <HeatMap value={value} />}
+    </div>
+  );
+}

@@ -1,0 +1,69 @@
+// Reads packed snapshots and saved files, and refuses what cannot be trusted to draw.
+
+import { checkContrast, checkSnapshot, Refusal } from "./check";
+import { bytes } from "./format";
+import type { Contrast, Snapshot } from "./wire";
+
+const FORMAT = "explorer-trace";
+const VERSION = 1;
+const LARGEST = 256 * 1024 ** 2;
+
+const tooLarge = () =>
+  new Refusal(`it is larger than ${bytes(LARGEST)}`, "Trace less code, or open it with explorer.load().");
+
+function parsed(text: string): Record<string, unknown> {
+  if (text.length > LARGEST) throw tooLarge();
+  let data: unknown;
+  try {
+    data = JSON.parse(text.replace(/^\ufeff/, ""));
+  } catch {
+    throw new Refusal("it is not valid JSON, and may have been cut short");
+  }
+  if (typeof data !== "object" || data === null) throw new Refusal("it is not a trace");
+  return data as Record<string, unknown>;
+}
+
+/** Undoes base64 and gzip, and stops as soon as the result is too large. */
+async function inflated(packed: string): Promise<string> {
+  let size = 0;
+  const limit = new TransformStream<Uint8Array, Uint8Array>({
+    transform(chunk, next) {
+      size += chunk.length;
+      if (size > LARGEST) throw tooLarge();
+      next.enqueue(chunk);
+    },
+  });
+  try {
+    const binary = atob(packed);
+    const data = new Uint8Array(binary.length).map((_, index) => binary.charCodeAt(index));
+    return await new Response(
+      new Blob([data]).stream().pipeThrough(new DecompressionStream("gzip")).pipeThrough(limit),
+    ).text();
+  } catch {
+    throw size > LARGEST ? tooLarge() : new Refusal("its packed data is damaged");
+  }
+}
+
+export async function unpackAny(packed: string): Promise<Snapshot | Contrast> {
+  const data = parsed(await inflated(packed));
+  return "left" in data ? checkContrast(data) : checkSnapshot(data);
+}
+
+export async function unpack(packed: string): Promise<Snapshot> {
+  return checkSnapshot(parsed(await inflated(packed)));
+}
+
+export async function unpackContrast(packed: string): Promise<Contrast> {
+  return checkContrast(parsed(await inflated(packed)));
+}
+
+/** Reads the text of an `.explorer.json` file. */
+export async function readSaved(text: string): Promise<Snapshot> {
+  const { format, version, view } = parsed(text);
+  if (format !== FORMAT || !Number.isInteger(version) || Number(version) < 1) throw new Refusal("it is not a trace");
+  if (Number(version) > VERSION) {
+    const cause = `it has format version ${version}, and this viewer reads up to ${VERSION}`;
+    throw new Refusal(cause, "Upgrade jupyter-torch-explorer.");
+  }
+  return checkSnapshot(view);
+}

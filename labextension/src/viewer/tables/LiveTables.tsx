@@ -1,0 +1,77 @@
+// A live model's tables, and how each parameter's gradient has gone from step to step.
+
+import { useMemo, useState } from "preact/hooks";
+import { groupBy, largest, least } from "../collections";
+import { number, sentence } from "../format";
+import type { TablesOptions } from "../options";
+import { Tabs } from "../panels/controls";
+import { Shell } from "../Shell";
+import type { Table } from "../wire";
+import { DataTable } from "./DataTable";
+import { type Cell, localPage } from "./query";
+
+const TRENDS = ["grad_norm", "update_ratio"];
+const [WIDTH, HEIGHT] = [130, 18];
+
+/** These amounts span decades, so the scale is logarithmic. A step without a finite, positive value breaks the line. */
+export function sparkPath(values: readonly Cell[]): string {
+  const logs = values.map((value) => (typeof value === "number" && value > 0 ? Math.log(value) : null));
+  const known = logs.filter((log) => log !== null);
+  const [low, high] = [least(known), largest(known)];
+  const points = logs.map((log, index) => {
+    if (log === null) return "";
+    const x = 2 + ((WIDTH - 4) * index) / Math.max(1, logs.length - 1);
+    const y = HEIGHT - 2 - (HEIGHT - 4) * (high > low ? (log - low) / (high - low) : 0.5);
+    const point = `${x.toFixed(1)} ${y.toFixed(1)}`;
+    return (logs[index - 1] ?? null) === null ? `M${point}h0` : `L${point}`;
+  });
+  return points.join("");
+}
+
+function History({ history }: { history: Table }) {
+  const column = (name: string) => history.columns.indexOf(name);
+  const byName = useMemo(() => groupBy(history.rows, (row) => row[column("name")]), [history]);
+  const table = useMemo((): Table => {
+    const columns = ["name", "step", ...TRENDS];
+    const rows = [...byName.values()].map((steps) => columns.map((name) => steps.at(-1)?.[column(name)] ?? null));
+    return { columns, rows, keys: [], total: rows.length };
+  }, [byName]);
+  const custom = (name: string, [parameter]: readonly Cell[]) => {
+    if (!TRENDS.includes(name)) return;
+    const values = (byName.get(parameter) ?? []).map((row) => row[column(name)] ?? null);
+    const latest = values.at(-1);
+    return (
+      <>
+        <svg class="tx-spark" role="img" aria-label={`${name} of ${parameter}`} width={WIDTH} height={HEIGHT}>
+          <path d={sparkPath(values)} />
+        </svg>
+        {typeof latest === "number" ? number(latest) : (latest ?? "–")}
+      </>
+    );
+  };
+  const widths = Object.fromEntries(TRENDS.map((name) => [name, WIDTH + 90]));
+  const load = async (query: Parameters<typeof localPage>[1]) => localPage(table, query);
+  return <DataTable label="History" table={table} load={load} custom={custom} widths={widths} />;
+}
+
+export function LiveTables({ title, tables, live = false, fill }: TablesOptions) {
+  const [chosen, setChosen] = useState("");
+  const [name = "", table] = tables.find(([other]) => other === chosen) ?? tables[0] ?? [];
+  const tabs = tables.map(([other]) => [other, sentence(other)] as const);
+  return (
+    <Shell live={live} fill={fill} kind="tables">
+      <header class="tx-bar">
+        <h2>{title}</h2>
+      </header>
+      <div class="tx-centre">
+        {table && name === "history" && <History history={table} />}
+        {table && name !== "history" && (
+          <DataTable key={name} label={sentence(name)} table={table} load={async (query) => localPage(table, query)} />
+        )}
+      </div>
+      <footer class="tx-foot">
+        <Tabs label="Tables" tabs={tabs} current={name} onChange={setChosen} />
+      </footer>
+    </Shell>
+  );
+}

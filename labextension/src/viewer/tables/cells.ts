@@ -1,0 +1,17 @@
+// How a table's cell reads. The exact value is its tooltip.
+
+import { bytes, flops, number, seconds } from "../format";
+import type { Cell } from "./query";
+
+const UNITS: ReadonlyArray<readonly [RegExp, (value: number) => string]> = [
+  [/bytes/, bytes],
+  [/flops/, flops],
+  [/seconds/, seconds],
+  [/^(id|line|index|step|op|producer)$|_(id|op)$/, String],
+];
+
+export function cellText(column: string, cell: Cell): string {
+  if (cell === null) return "–";
+  if (typeof cell === "boolean") return cell ? "True" : "False";
+  return typeof cell === "string" ? cell : (UNITS.find(([names]) => names.test(column))?.[1] ?? number)(cell);
+}
