@@ -39,7 +39,7 @@ async function extension() {
   await bundle({ entryPoints, outdir: "lib", splitting: true, external });
   const builder = resolve("@jupyter/builder/lib/build-labextension.js");
   const core = resolve("@jupyterlab/core-meta/core.package.json");
-  execFileSync(process.execPath, [builder, "--core-package-file", core, here], { cwd: here });
+  execFileSync(process.execPath, [builder, "--core-package-file", core, here], { cwd: here, stdio: "pipe" });
 }
 
 const targets = {

@@ -36,7 +36,7 @@ class Widget(anywidget.AnyWidget):
     kind: ClassVar[Literal["trace", "comparison", "model"]]
     _made = False  # ipywidgets connects a widget as it is made, and would then hold one that is never shown
     _esm = traitlets.Unicode().tag(sync=True)
-    _header: traitlets.Dict[str, Any] = traitlets.Dict().tag(sync=True)
+    _header: "traitlets.Dict[str, Any]" = traitlets.Dict().tag(sync=True)
     _place = traitlets.Unicode().tag(sync=True)
     _summary = traitlets.Unicode().tag(sync=True)  # shown until the viewer has loaded, and where it cannot
 

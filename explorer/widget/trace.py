@@ -1,5 +1,6 @@
 """The widget of a trace."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -45,7 +46,7 @@ class TraceWidget(Widget):
     kind = "trace"
     selection = traitlets.Unicode(None, allow_none=True).tag(sync=True)
     colouring = traitlets.Any(None)
-    _stale: traitlets.Dict[str, str] = traitlets.Dict().tag(sync=True)
+    _stale: "traitlets.Dict[str, str]" = traitlets.Dict().tag(sync=True)
     _overlay = traitlets.Any(None).tag(sync=True)
 
     def __init__(
@@ -124,7 +125,7 @@ class TraceWidget(Widget):
 
 
 def _overlay(view: View, series: object) -> messages.Overlay:
-    """Numbers add up into the boxes around them. Categories colour only the boxes that they name."""
+    """Numbers add up into the boxes around them. A category colours those in which it is the only one."""
     if not isinstance(series, pd.Series):
         raise ExplorerTypeError(
             f"colouring must be a pandas Series indexed by operator id or module path, not a {type(series).__name__}."
@@ -134,11 +135,17 @@ def _overlay(view: View, series: object) -> messages.Overlay:
     if pd.api.types.is_any_real_numeric_dtype(known):
         totals: Any = known.groupby(level=0, sort=False).sum().to_dict()
         return messages.Overlay(title, dict(view.overlay(totals)))
-    values: dict[str, float | str] = {}
+    own: dict[str, str] = {}
+    inside: defaultdict[str, set[str]] = defaultdict(set)
     for name, category in known.items():
-        is_op = isinstance(name, int) and 0 <= name < len(view.graph.ops)
-        if (key := view.key_of_op(name) if is_op else view.key_of_module(str(name))) is not None:  # type: ignore[arg-type]
-            values[key] = str(category)
-    if len(known) and not values:
+        if isinstance(name, int):
+            key = view.key_of_op(name) if 0 <= name < len(view.graph.ops) else None
+        else:
+            key = view.key_of_module(str(name))
+        if key is not None and key not in own:  # a call's first operator speaks for it
+            own[key] = str(category)
+            for box in view.tree.by_key[key].lineage():
+                inside[box.key].add(own[key])
+    if len(known) and not own:
         raise ExplorerValueError(f"`{known.index[0]}` is neither an operator id nor a module of this trace.")
-    return messages.Overlay(title, values)
+    return messages.Overlay(title, {**{key: min(found) for key, found in inside.items() if len(found) == 1}, **own})

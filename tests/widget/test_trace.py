@@ -62,16 +62,16 @@ def test_an_unknown_selection_is_refused_and_changes_nothing(step):
     assert widget.selection == step.selection == "model.1"
 
 
-def test_numbers_add_up_and_categories_do_not(step):
+def test_numbers_add_up_and_a_box_takes_its_only_category(step):
     widget = step.show()
     widget.colouring = pd.Series([1, 2, 4, pd.NA], ["model.0", "model.1", "model.1", "model"], name="cost")
     overlay = widget.get_state()["_overlay"]
     assert (overlay["title"], overlay["values"]["model.1"], overlay["values"]["model"]) == ("cost", 6, 7)
 
-    widget.colouring = pd.Series({"model.0": "frozen"})
-    assert widget.get_state()["_overlay"]["values"] == {"model.0": "frozen"}
-    widget.colouring = step.ops()["op"]
-    assert "aten.relu.default" in widget.get_state()["_overlay"]["values"].values()
+    widget.colouring = pd.Series({"model.0": "frozen", "model.1": "trained"})
+    assert widget.get_state()["_overlay"]["values"] == {"model.0": "frozen", "model.1": "trained"}
+    widget.colouring = step.ops()["phase"]
+    assert widget.get_state()["_overlay"]["values"]["model"] == "forward"
     widget.colouring = None
     assert widget.get_state()["_overlay"] is None
 
