@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> int:
     script = Script(Path(args.script), args.arguments)
     output = _writable(args.output or f"{script.path.stem}.html")
-    recording, trace = options.start(args), None
+    recording, trace = options.start(args, script.path.name), None
     with script.as_main():
         try:
             with recording as trace:

@@ -205,8 +205,10 @@ class Model:
         return self._widget._repr_mimebundle_(**options)
 
     def _tensors(self, kind: members.Kind, stats: bool) -> "pd.DataFrame":
+        from explorer.tables.model import from_columns
+
         held = holdings.held(self.module, kind)
-        table = _table(rows.TensorRow, holdings.tensor_rows(held, self.optimizer))
+        table = from_columns(rows.TensorRow, holdings.tensor_columns(held, self.optimizer))
         if not stats:
             return table
         tensors = [entry.tensor for entry in held]

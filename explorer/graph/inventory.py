@@ -14,7 +14,7 @@ class TensorRow(Record, frozen=True):
     numel: int | None
     nbytes: int | None
     stop_gradient: bool
-    tied_to: tuple[str, ...]
+    tied_to: str | None  # its other names, joined by commas
     training: bool | None
     has_grad: bool
     grad_bytes: int | None
@@ -60,7 +60,7 @@ class ModuleRow(Record, frozen=True):
     parameters: int | None
     trainable: int | None
     nbytes: int | None
-    tied_to: tuple[str, ...]
+    tied_to: str | None  # its other names, joined by commas
 
 
 class MethodRow(Record, frozen=True):

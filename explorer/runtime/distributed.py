@@ -58,8 +58,10 @@ def collective_attributes(op: object, arguments: Mapping[str, object], nbytes: i
 
 
 def written_arguments(op: OpOverload) -> tuple[str, ...]:
-    """The arguments that a `c10d` operator overwrites, which its schema does not declare."""
+    """The arguments that a `c10d` or `fsdp` operator overwrites, which its schema does not declare."""
     schema = op._schema
+    if schema.name == "fsdp::all_gather_copy_in":
+        return ("all_gather_output",)
     if op.namespace != "c10d" or not schema.name.endswith("_") or "barrier" in schema.name:
         return ()
     tensors = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]

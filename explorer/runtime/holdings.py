@@ -1,6 +1,6 @@
 """The sizes of a live model's tensors, gradients and optimizer state."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,12 +12,12 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from explorer.graph.inventory import MemoryRow, ModuleRow, StatsRow, TensorRow
+from explorer.graph.inventory import MemoryRow, ModuleRow, StatsRow
 from explorer.graph.model import Shape
 from explorer.runtime import distributed, members, script, statistics
 from explorer.runtime.sizes import nbytes
 
-_PLAIN = (nn.Parameter, Tensor)
+_PLAIN = frozenset((nn.Parameter, Tensor))
 
 
 class Held(NamedTuple):
@@ -50,39 +50,52 @@ def held(root: nn.Module, kind: members.Kind) -> list[Held]:
     return list(found.values())
 
 
-def tensor_rows(entries: Sequence[Held], optimizer: Optimizer | None) -> list[TensorRow]:
-    """A row for each tensor. Nothing is read but metadata."""
-    rates, states = _learning_rates(optimizer), _states(optimizer)
-    places = [_place(entry.tensor) for entry in entries]
-    sharing: dict[Hashable, list[str]] = {}
-    for place, entry in zip(places, entries, strict=True):
-        sharing[place] = sharing[place] + entry.names if place in sharing else entry.names
-    rows = []
-    for place, (tensor, path, owner, attribute, names) in zip(places, entries, strict=True):
-        gradient, key, aliases = gradient_of(tensor), id(tensor), sharing[place]
-        shape, numel = _extent(tensor)
-        placement = (type(tensor) not in _PLAIN and distributed.placement(tensor)) or (None, None)
-        row = TensorRow(
-            names[0],
-            path,
-            shape,
-            _text(tensor.dtype),
-            _text(tensor.device),
-            numel,
-            nbytes(tensor),
-            not tensor.requires_grad,
-            tuple(name for name in aliases if name != names[0]) if len(aliases) > 1 else (),
-            getattr(owner, "training", None),  # Freezing a TorchScript module removes it.
-            gradient is not None,
-            0 if gradient is None else nbytes(gradient),
-            None if optimizer is None else key in rates,
-            None if optimizer is None else _total(map(nbytes, states.get(key, ()))),
-            rates.get(key),
-            attribute not in owner._non_persistent_buffers_set,
-            *placement,
+def tensor_columns(entries: Sequence[Held], optimizer: Optimizer | None) -> dict[str, Sequence[object]]:
+    """The fields of a `TensorRow` for each tensor, by column because that is twice as fast. No data is read."""
+    tensors = [entry.tensor for entry in entries]
+    gradients = list(map(gradient_of, tensors))
+    shapes = list(map(_shape, tensors))
+    placements = [None if type(tensor) in _PLAIN else distributed.placement(tensor) for tensor in tensors]
+    rates, states, unknown = _learning_rates(optimizer), _states(optimizer), [None] * len(tensors)
+    return {
+        "name": [entry.names[0] for entry in entries],
+        "module": [entry.path for entry in entries],
+        "shape": shapes,
+        "dtype": [_text(tensor.dtype) for tensor in tensors],
+        "device": [_text(tensor.device) for tensor in tensors],
+        "numel": [None if shape is None else tensor.numel() for shape, tensor in zip(shapes, tensors, strict=True)],
+        "nbytes": list(map(nbytes, tensors)),
+        "stop_gradient": [not tensor.requires_grad for tensor in tensors],
+        "tied_to": _other_names(entries),
+        "training": [getattr(entry.owner, "training", None) for entry in entries],  # Frozen TorchScript has none.
+        "has_grad": [gradient is not None for gradient in gradients],
+        "grad_bytes": [0 if gradient is None else nbytes(gradient) for gradient in gradients],
+        "in_optimizer": [id(tensor) in rates for tensor in tensors] if optimizer else unknown,
+        "optimizer_bytes": [_state_bytes(states.get(id(tensor), ())) for tensor in tensors] if optimizer else unknown,
+        "lr": list(map(rates.get, map(id, tensors))),
+        "persistent": [entry.attribute not in entry.owner._non_persistent_buffers_set for entry in entries],
+        "placement": [placed and placed[0] for placed in placements],
+        "local_shape": [placed and placed[1] for placed in placements],
+        "uses": unknown,
+    }
+
+
+def _other_names(entries: Sequence[Held]) -> list[str | None]:
+    addresses = [_address(entry.tensor) for entry in entries]
+    repeated = {address for address, count in Counter(addresses).items() if address and count > 1}
+    sharing: dict[Hashable, list[str]] = defaultdict(list)
+    for address, entry in zip(addresses, entries, strict=True):
+        if address in repeated:
+            sharing[_place(entry.tensor)] += entry.names
+    return [
+        ", ".join(
+            [name for name in sharing[_place(entry.tensor)] if name != entry.names[0]]
+            if address in repeated
+            else entry.names[1:]
         )
-        rows.append(row)
-    return rows
+        or None
+        for address, entry in zip(addresses, entries, strict=True)
+    ]
 
 
 def stats_rows(tensors: Sequence[Tensor | None]) -> list[StatsRow]:
@@ -96,7 +109,7 @@ def module_rows(root: nn.Module) -> list[ModuleRow]:
     below: dict[str, dict[Hashable, tuple[int | None, int | None, int | None]]] = defaultdict(dict)
     for kind in ("buffer", "parameter"):
         for entry in held(root, kind):
-            numel = _extent(entry.tensor)[1] if kind == "parameter" else 0
+            numel = 0 if kind == "buffer" else None if is_lazy(entry.tensor) else entry.tensor.numel()
             counts = numel, numel if entry.tensor.requires_grad else 0, nbytes(entry.tensor)
             place = _place(entry.tensor)
             for name in entry.names:
@@ -110,8 +123,8 @@ def module_rows(root: nn.Module) -> list[ModuleRow]:
     for module, (path, *others) in paths.values():
         parameters, trainable, size = (_total(counts[at] for counts in below[path].values()) for at in range(3))
         depth, training = path.count(".") + bool(path), getattr(module, "training", None)
-        name, type_name = path.rpartition(".")[2], script.type_name(module)
-        rows.append(ModuleRow(path, name, type_name, depth, training, parameters, trainable, size, tuple(others)))
+        name, type_name, tied_to = path.rpartition(".")[2], script.type_name(module), ", ".join(others) or None
+        rows.append(ModuleRow(path, name, type_name, depth, training, parameters, trainable, size, tied_to))
     return rows
 
 
@@ -119,9 +132,9 @@ def child_rows(root: nn.Module) -> list[ModuleRow]:
     """A row for each distinct child, under its own name even if it was first met deeper down."""
     rows = []
     for row in module_rows(root):
-        paths = (row.module, *row.tied_to)
+        paths = (row.module, *(row.tied_to.split(", ") if row.tied_to else ()))
         if own := next((path for path in paths if path and "." not in path), None):
-            others = tuple(path for path in paths if path != own)
+            others = ", ".join(path for path in paths if path != own) or None
             rows.append(structs.replace(row, module=own, name=own, depth=1, tied_to=others))
     return rows
 
@@ -158,19 +171,23 @@ def _memory_holders(root: nn.Module, optimizer: Optimizer | None) -> Iterator[tu
                 yield 3, state
 
 
-def _extent(tensor: Tensor) -> tuple[Shape | None, int | None]:
-    if type(tensor) not in _PLAIN and is_lazy(tensor):
-        return None, None
-    if tensor.is_nested:
-        return (tensor.size(0), *[None] * (tensor.dim() - 1)), tensor.numel()
-    return tuple(tensor.shape), tensor.numel()
+def _shape(tensor: Tensor) -> Shape | None:
+    try:
+        return tuple(tensor.shape)
+    except (RuntimeError, ValueError):  # It is lazy or ragged.
+        return None if is_lazy(tensor) else (tensor.size(0), *[None] * (tensor.dim() - 1))
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.data_ptr() if type(tensor) in _PLAIN else 0
+    except RuntimeError:  # It has no single block of memory.
+        return 0
 
 
 def _place(tensor: Tensor) -> Hashable:
     """Equal for tensors over the same memory, as after `b.weight.data = a.weight.data`."""
-    if type(tensor) in _PLAIN and tensor.layout is torch.strided and (address := tensor.data_ptr()):
-        return address, tensor.nbytes, tensor.get_device()
-    return id(tensor)
+    return (address, nbytes(tensor), tensor.device) if (address := _address(tensor)) else id(tensor)
 
 
 @cache
@@ -197,13 +214,18 @@ def _learning_rates(optimizer: Optimizer | None) -> dict[int, float | None]:
     return rates
 
 
-def _states(optimizer: Optimizer | None) -> dict[int, list[Tensor]]:
-    return {
-        id(parameter): [
-            leaf
-            for value in (state.values() if isinstance(state, dict) else [state])
-            for leaf in ([value] if isinstance(value, Tensor) else tree_leaves(value))
-            if isinstance(leaf, Tensor)
-        ]
-        for parameter, state in (optimizer.state.items() if optimizer else ())
-    }
+def _state_bytes(state: Iterable[Tensor]) -> int | None:
+    total = 0
+    for tensor in state:
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            return _total(map(nbytes, state))
+        total += tensor.nbytes
+    return total
+
+
+def _states(optimizer: Optimizer | None) -> dict[int, Iterable[Tensor]]:
+    states: dict[int, Iterable[Tensor]] = {}
+    for parameter, state in optimizer.state.items() if optimizer else ():
+        flat = type(state) is dict and _PLAIN.issuperset(map(type, state.values()))
+        states[id(parameter)] = state.values() if flat else [x for x in tree_leaves(state) if isinstance(x, Tensor)]
+    return states

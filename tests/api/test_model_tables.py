@@ -77,7 +77,7 @@ def test_names_are_state_dict_names_and_nothing_runs(wrap):
         tables = {name: getattr(model, name)() for name in TABLES}
     assert seen.names == []
     tensors = pd.concat([tables["parameters"], tables["buffers"].query("persistent")])
-    assert {name for row in tensors.itertuples() for name in (row.name, *row.tied_to)} == set(module.state_dict())
+    assert {*tensors.name, *tensors.tied_to.dropna()} == set(module.state_dict())
     assert tables["modules"].parameters[0] == 40 + 20 + 8
     assert {"forward", "double_of"} <= set(tables["methods"].name)
     assert model.run("double_of", 4) == 8
@@ -87,7 +87,7 @@ def test_training_columns_follow_the_present_state():
     net, optimizer = trained()
     model = Model(net, optimizer)
     table = by_name(model.parameters())
-    assert table.loc["embed.weight", ["tied_to", "lr", "grad_bytes"]].tolist() == [("head.weight",), 0.5, 160]
+    assert table.loc["embed.weight", ["tied_to", "lr", "grad_bytes"]].tolist() == ["head.weight", 0.5, 160]
     assert table.in_optimizer.tolist() == [True, True, True, False, False]
     assert table.optimizer_bytes.tolist() == [2 * 160 + 4, 2 * 64 + 4, 2 * 16 + 4, 0, 0]
     assert table.lr["body.1.bias"] is pd.NA
@@ -112,7 +112,7 @@ def test_memory_by_device_and_dtype():
 def test_parameters_over_one_memory_count_once():
     net = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
     net[1].weight.data = net[0].weight.data
-    assert Model(net).parameters().tied_to.tolist() == [("1.weight",), ("0.weight",)]
+    assert Model(net).parameters().tied_to.tolist() == ["1.weight", "0.weight"]
     assert Model(net).memory().nbytes.sum() == Model(net).modules().nbytes[0] == 64
 
 
@@ -120,10 +120,10 @@ def test_shared_and_cyclic_modules():
     shared = nn.Linear(2, 2)
     net = nn.Sequential(nn.Sequential(shared), shared)
     shared.owner = net
-    assert Model(net).modules()[["module", "parameters", "tied_to"]].values.tolist() == [
-        ["", 6, ()],
-        ["0", 6, ()],
-        ["0.0", 6, ("1",)],
+    assert Model(net).modules()[["module", "parameters", "tied_to"]].fillna({"tied_to": ""}).values.tolist() == [
+        ["", 6, ""],
+        ["0", 6, ""],
+        ["0.0", 6, "1"],
     ]
     assert Model(net).children().module.tolist() == ["0", "1"]
 
@@ -207,11 +207,11 @@ for name in ("script", "trace", "load", "save"):
     delattr(torch.jit, name)
 import explorer
 model = explorer.Model(torch.nn.Linear(2, 2)).clone()
-print(len(model.parameters()), len(model.methods()))
+print(len(model.parameters()), model.methods().name[0])
 try:
     model.ir()
 except explorer.ExplorerError as error:
     print(error)
 """
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert output.startswith("2 1\n") and "has no TorchScript" in output
+    assert output.startswith("2 forward\n") and "has no TorchScript" in output

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from explorer.graph import file
+import explorer
 from explorer.graph.errors import ExplorerError
 from explorer.readers import files, formats
 
@@ -51,8 +51,8 @@ def test_formats_are_told_by_content(tmp_path, exported):
     assert graph.origin == "export"
     torch.jit.script(nn.Linear(2, 2)).save(tmp_path / "b.pt2")
     assert files.read(tmp_path / "b.pt2", trust=True).origin == "torchscript"
-    file.write(graph, tmp_path / "c.explorer.json")
-    assert files.read((tmp_path / "c.explorer.json").rename(tmp_path / "c.pt")) == graph
+    explorer.Trace(graph).save(tmp_path / "c.explorer.json")
+    assert explorer.load((tmp_path / "c.explorer.json").rename(tmp_path / "c.pt")).graph == graph
 
 
 @pytest.mark.parametrize("trust", [False, None, "no"])
