@@ -40,7 +40,7 @@ def operands(graph: Graph) -> list[Operand]:
     rows: list[Operand] = []
     for index, op in enumerate(graph.ops):
         rule = rules.get(op.name)
-        if is_differentiable(op) if was_run(graph) else rule is not None and rule.differentiable:
+        if is_differentiable(graph, op) if was_run(graph) else rule is not None and rule.differentiable:
             seen = by_op.get(index, []) if was_run(graph) and index not in unseen else None
             rows += _of_operator(graph, index, rule, seen)
         for call in functions.get(index, ()):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from explorer.analysis.saves import held, was_run
-from explorer.graph.model import Graph, Phase, Role
+from explorer.graph.model import Graph, Phase, Role, Save
 
 
 class Hold(NamedTuple):
@@ -98,7 +98,7 @@ def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
     if not saves:
         return [], unknown
     ops, values, storages = graph.ops, graph.values, graph.storages
-    states, deaths = state_storages(graph), _deaths(graph)
+    states, deaths = state_storages(graph), _deaths(graph, saves)
     holds, unsized = [], []
     for save in saves:
         if ops[save.op].phase == "recompute":
@@ -125,11 +125,17 @@ def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
     return holds, tuple(sorted({*unknown, *unsized}))
 
 
-def _deaths(graph: Graph) -> list[int]:
+def _deaths(graph: Graph, saves: tuple[Save, ...]) -> list[int]:
     """For each operator, a moment by which nothing kept its autograd node alive."""
     ops, values, storages = graph.ops, graph.values, graph.storages
     never = len(ops)
     deaths = [0] * never
+    # A kept `loss.detach()` shares the loss's memory but not its graph. Freeing what a node saved proves it dead.
+    proofs: dict[int, int] = {}
+    for save in saves:
+        storage = values[save.value].storage
+        if save.released is None and storage is not None and (freed := storages[storage].freed) is not None:
+            proofs[save.op] = freed if save.call is None else never
     for index in range(never - 1, -1, -1):
         op = ops[index]
         death = deaths[index]
@@ -138,8 +144,8 @@ def _deaths(graph: Graph) -> list[int]:
                 storage = values[output].storage
                 freed = None if storage is None else storages[storage].freed
                 death = never if freed is None else max(death, freed)
-            deaths[index] = death
-        if op.grad_mode == "function" or (op.node is not None and op.phase != "backward"):
+        deaths[index] = death = min(death, proofs.get(index, never))
+        if op.grad_mode == "function" or (op.node is not None and op.grad_mode == "on"):
             for value in op.inputs:
                 producer = values[value].producer
                 if producer is not None and deaths[producer] < death:
@@ -164,7 +170,7 @@ def _lifetimes(graph: Graph, role: Role, skipped: set[int | None]) -> Iterator[t
         if value.role == role and value.storage is not None and value.storage not in seen:
             seen.add(value.storage)
             maker = None if value.producer is None else graph.ops[value.producer]
-            if maker is None or not maker.view:
+            if maker is None or not maker.view or role != "gradient":  # backward also takes views of activations
                 storage = graph.storages[value.storage]
                 end = len(graph.ops) if storage.freed is None else storage.freed
                 yield value.producer or 0, end, storage.nbytes or 0

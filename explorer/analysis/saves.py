@@ -21,9 +21,12 @@ def was_run(graph: Graph) -> bool:
     return graph.origin in ("run", "meta")
 
 
-def is_differentiable(op: Op) -> bool:
+def is_differentiable(graph: Graph, op: Op) -> bool:
     """Whether the operator made an autograd node of its own."""
-    return op.node is not None and op.grad_mode == "on" and op.phase in ("forward", "recompute") and not op.internal
+    if op.node is None or op.grad_mode != "on" or op.internal:
+        return False
+    # In backward, `node` is the one that ran the operator.
+    return op.phase != "backward" or any(graph.values[value].stop_gradient is False for value in op.outputs)
 
 
 def applies(graph: Graph, op: Op, need: Need) -> bool:

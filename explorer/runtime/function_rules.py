@@ -55,6 +55,10 @@ def _follow(cls: type[Function], names: tuple[str, ...]) -> Rule:
     read = _read_by_backward(cls, backward)
 
     needed = forward.escaped | origins(*(value for name, value in kept.items() if name in read))
+    if forward.records:
+        needed |= forward.read
+    if _overrides(cls, "jvp"):  # what is on `ctx` may be there for forward mode
+        read |= {name for name in kept if name.startswith("ctx.")}
     outputs = result if isinstance(result, tuple) else (result,)
     return Rule(
         inputs=tuple(enumerate(names)),

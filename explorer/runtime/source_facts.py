@@ -54,11 +54,20 @@ def makes_new_memory(name: str) -> bool:
 
 def undecorated(function: Any) -> FunctionType:
     """`function` without torch's decorators (`custom_fwd`, `once_differentiable`), which keep no tensor."""
-    while in_torch(function) and hasattr(function, "__wrapped__"):
+    while in_torch(function) and isinstance(getattr(function, "__wrapped__", None), FunctionType):
         function = function.__wrapped__
     if not isinstance(function, FunctionType):
         raise Doubt("it is not written in Python")
     return function
+
+
+def may_enable_grad(function: Any) -> bool:
+    """Whether `function` is decorated with one of torch's grad modes."""
+    while isinstance(function, FunctionType):
+        if function.__globals__.get("__name__") == "torch.utils._contextlib":
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
 
 
 def syntax(code: CodeType) -> ast.FunctionDef:

@@ -45,12 +45,14 @@ class Walk:
     attributes: dict[str, Abstract] = field(default_factory=dict)
     escaped: set[Hashable] = field(default_factory=lambda: {OUTSIDE})
     read: set[Hashable] = field(default_factory=set)
+    records: bool = False  # it may build an autograd graph of its own, which keeps whatever it reads
     steps: int = 0
     _active: dict[Hashable, Abstract | None] = field(default_factory=dict)
     _syntax: dict[CodeType, ast.FunctionDef] = field(default_factory=dict)
 
     def call(self, function: Any, args: Sequence[Abstract], kwargs: dict[str, Abstract]) -> Abstract:
         """Walk a Python function. A recursive call gives what the function is so far known to return."""
+        self.records |= facts.may_enable_grad(function)
         function = facts.undecorated(function)
         variables = _bind(function, args, kwargs)
         key = (function, *variables.values())
@@ -319,6 +321,7 @@ class _Frame:
             del kwargs["**"]
         owner = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
         name = node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
+        self.walk.records |= name in ("enable_grad", "set_grad_enabled")
         if name in _REFLECTION:
             raise Doubt(f"it calls `{name}`")
         if isinstance(owner, Context) and name == "save_for_backward":
@@ -343,7 +346,7 @@ class _Frame:
     ) -> Abstract | None:
         if function is len or function is isinstance:
             return NOTHING
-        if facts.in_torch(function):
+        if facts.in_torch(facts.undecorated(function) if type(function) is FunctionType else function):
             if type(function) is FunctionType and "inplace" in function.__code__.co_varnames[: len(args)]:
                 kwargs = {**kwargs, "inplace": NOTHING}
             return self.torch_call(node, function.__name__, args, kwargs, discarded)

@@ -304,6 +304,33 @@ class ResultOfRecursion(Function):
         return grad * STASH.pop("sum"), None
 
 
+@case(outputs=[0])
+class InnerGraph(Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        with torch.enable_grad():
+            ctx.x = x.detach().requires_grad_()
+            ctx.product = ctx.x * y.detach()
+        return ctx.product.detach().clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.autograd.grad(ctx.product, ctx.x, grad)[0], None
+
+
+@torch.no_grad()
+def mean(tensor):
+    STASH["y"] = tensor
+
+
+@case(outputs=[0])
+class DecoratedHelperWithAnOperatorsName(ThroughAGlobal):
+    @staticmethod
+    def forward(ctx, x, y):
+        _ = mean(y)
+        return x * y
+
+
 @case(doubt=True)
 class AnyArguments(Function):
     @staticmethod

@@ -25,10 +25,11 @@ def find(lineage: Lineage) -> Iterator[Finding]:
         if op.outputs[0] not in in_loss or site in lines:
             continue
         lines.add(site)
+        shape = graph.values[flat].shape or ()
         message = (
             f"{wording.operator(graph, index)} broadcasts {wording.meta(graph, flat)} from "
             f"{wording.source(graph, flat)} against {wording.meta(graph, column)} from {wording.source(graph, column)} "
-            f"to {wording.meta(graph, op.outputs[0])}, so the loss pairs every row with every other. "
+            f"to {[*shape, shape[-1]]}, so the loss pairs every row with every other. "
             "Give both one shape, with `squeeze(-1)` or `unsqueeze(-1)`."
         )
         yield wording.about(graph, index, "broadcast", "warning", message, op.name)
@@ -62,7 +63,7 @@ def _in_loss(lineage: Lineage, suspects: dict[int, tuple[int, int]]) -> set[int]
     blown: set[int] = set()
     learned: set[int] = set()
     for index, op in enumerate(graph.ops):
-        if index in suspects or not blown.isdisjoint(op.inputs) or op.name == "aten.expand.default":
+        if index in suspects or not blown.isdisjoint(op.inputs):
             blown.update(op.outputs)
         if op.view and op.inputs and (op.inputs[0] in learned or values[op.inputs[0]].role == "parameter"):
             learned.update(op.outputs)

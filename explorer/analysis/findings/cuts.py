@@ -26,9 +26,12 @@ class Verdict(NamedTuple):
 def verdicts(lineage: Lineage) -> dict[int, Verdict]:
     """A verdict for each tensor that a loss depends on."""
     graph = lineage.graph
-    found = dict.fromkeys(lineage.differentiated, Verdict(FLOWS))
+    outputs = (value for op in lineage.differentiated for value in graph.ops[op].outputs)
+    reached = [value for value in outputs if graph.values[value].stop_gradient is False]
+    found = dict.fromkeys([*lineage.losses, *reached], Verdict(FLOWS))
     states = {value for state in graph.states for value in state.values}
     functions = function_calls(graph)
+    differentiable = {name for name, rule in graph.rules if rule.differentiable}
     gaps = {gap.value: gap for gap in graph.gaps if gap.cause in ("numpy", "python")}
     python_enters = -1  # the next operator on the way to a loss that takes a number from Python
 
@@ -58,7 +61,7 @@ def verdicts(lineage: Lineage) -> dict[int, Verdict]:
         if _takes_python_number(op):
             python_enters = index
         for value in op.inputs:
-            offer(value, _through(graph, index, value, onward, wanted))
+            offer(value, _through(graph, index, value, onward, wanted, differentiable))
         for gap in (gaps[value] for value in (*op.inputs, *op.outputs) if value in gaps):
             for value in gap.sources:
                 producer = graph.values[value].producer
@@ -67,21 +70,21 @@ def verdicts(lineage: Lineage) -> dict[int, Verdict]:
 
 
 def last_uses(lineage: Lineage) -> dict[int, int]:
-    """For each tensor, the last forward operator that used it or anything computed from it."""
+    """For each tensor, the last forward operator that used it or anything computed from it, short of any gradient."""
     last: dict[int, int] = {}
     for index in range(len(lineage.graph.ops) - 1, -1, -1):
         op = lineage.graph.ops[index]
-        if op.phase != "forward" or op.internal:
+        if op.phase != "forward" or index in lineage.differentiated:
             continue
         for alias, sources in lineage.alias_sources(index):
             last |= {value: max(last[alias], last.get(value, index)) for value in sources if alias in last}
-        reach = max((last.get(value, index) for value in op.outputs), default=index) if reads_data(op.name) else index
-        for value in op.inputs:
-            last[value] = max(reach, last.get(value, index))
+        later = [last[value] for value in op.outputs if value in last] if reads_data(op.name) else []
+        for value in op.inputs if later or not op.internal else ():
+            last[value] = max(*later, index, last.get(value, index))
     return last
 
 
-def _through(graph: Graph, index: int, value: int, onward: Verdict, wanted: bool) -> Verdict:
+def _through(graph: Graph, index: int, value: int, onward: Verdict, wanted: bool, differentiable: set[str]) -> Verdict:
     """The verdict for an input of an operator whose outputs have the verdict `onward`.
 
     `wanted` says whether one of those outputs takes a gradient: the values of `topk` do, and its indices do not.
@@ -96,8 +99,14 @@ def _through(graph: Graph, index: int, value: int, onward: Verdict, wanted: bool
         leaves = onward.cause == "left_torch"
         return onward if leaves else Verdict(max(CUT, onward.rank), index, "detach")
     if not wanted:
+        if op.node is None and op.name in differentiable and _is_float(graph, op):
+            return Verdict(max(SUSPECTED, onward.rank), index, "not_in_loss")  # cut unseen, as by `detach_()`
         return Verdict(max(CUT, onward.rank), index, "not_differentiable")
     return onward
+
+
+def _is_float(graph: Graph, op: Op) -> bool:
+    return all("float" in (graph.values[value].dtype or "") for value in op.outputs)
 
 
 def _takes_python_number(op: Op) -> bool:

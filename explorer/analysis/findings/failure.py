@@ -44,7 +44,7 @@ def find(graph: Graph) -> Iterator[Finding]:
     message = f"{where} raised {failure.type}{': ' if headline else ''}{headline}."
     operands = _operands(graph, failure) if cause in _ADVICE else []
     if operands:
-        message = _linear(graph, failure, cause) + message + f" {'; '.join(operands)}."
+        message = f"{_linear(graph, failure, cause) or message} {'; '.join(operands)}."
         message += _ADVICE[str(cause)] if len(operands) > 1 else ""
     subject = failure.type if op is None else graph.ops[op].name
     yield Finding(
@@ -83,7 +83,7 @@ def _linear(graph: Graph, failure: Failure, cause: str | None) -> str:
     if stored.role != "parameter" or not given.shape or not weight.shape or given.shape[-1] == weight.shape[0]:
         return ""
     source = wording.source(graph, op.inputs[-2], op.call)
-    return f"`{module}` expects {weight.shape[0]} features and got {given.shape[-1]} from {source}. "
+    return f"`{module}` expects {weight.shape[0]} features and got {given.shape[-1]} from {source}."
 
 
 def _overwritten(graph: Graph, failure: Failure) -> Finding | None:
@@ -101,7 +101,7 @@ def _overwritten(graph: Graph, failure: Failure) -> Finding | None:
     # Backward meets the latest save first.
     spoiled = [save for save in held(graph).saves if writers.get(graph.values[save.value].storage, [-1])[-1] > save.op]
     if not spoiled:
-        return None
+        return _overwritten_from_outside(graph, shape and shape[1])
     save = max(spoiled, key=likelihood)
     writer = next(index for index in writers[graph.values[save.value].storage] if index > save.op)
     name = graph.values[save.value].name
@@ -115,3 +115,16 @@ def _overwritten(graph: Graph, failure: Failure) -> Finding | None:
         f"{',' if name else ''} for backward, and {wording.operator(graph, writer)} overwrote it. {advice}"
     )
     return wording.about(graph, writer, "error", "error", message, graph.ops[writer].name, "inplace")
+
+
+def _overwritten_from_outside(graph: Graph, shape: str | None) -> Finding | None:
+    """The write, when the tensor was saved before the trace began."""
+    for index, op in enumerate(graph.ops):
+        for value in op.writes if op.phase != "backward" else ():
+            if graph.values[value].producer is None and wording.meta(graph, value).endswith(f"[{shape}]"):
+                message = (
+                    f"{wording.source(graph, value)} was saved for backward before this trace, and "
+                    f"{wording.operator(graph, index)} overwrote it. Write that step out of place."
+                )
+                return wording.about(graph, index, "error", "error", message, op.name, "inplace")
+    return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from explorer.graph.flow import written_through_alias
-from explorer.graph.model import Graph, Op
+from explorer.graph.model import Call, Graph, Op
 
 _SHAPE_ONLY = re.compile(r"aten\.(?:(?:empty|zeros|ones|full|rand|randn|randint)_like|new_\w+|sym_\w+)\.")
 
@@ -41,25 +41,31 @@ class Lineage:
     @functools.cached_property
     def losses(self) -> set[int]:
         """What backward started from, or was asked to."""
-        graph = self.graph
-        if self.refused:
-            return set(self.scalars[-1:])
-        if not self.backward:
-            return set()
-        seeds = (graph.ops[index] for index in self.backward if graph.ops[index].forward_op is None)
-        found = {op.inputs[0] for op in seeds if op.name == "aten.ones_like.default"}
-        for call in graph.calls:
-            if call.phase == "backward" and call.kind == "call" and call.forward_call is None:
-                found |= {value for value in call.inputs if value is not None}
-        return found
+        roots = {value for call in self.starts for value in call.inputs if value is not None}
+        return roots or set(self.scalars[-1:] if self.refused else ())
+
+    @functools.cached_property
+    def starts(self) -> list[Call]:
+        """The calls that started a backward pass from the user's code."""
+        calls = self.graph.calls
+        return [
+            call
+            for call in calls
+            if call.phase == "backward" and call.parent is not None and calls[call.parent].phase != "backward"
+        ]
+
+    @functools.cached_property
+    def partial(self) -> bool:
+        """Whether some backward pass was asked for chosen gradients only, and so passes parameters by."""
+        return any(
+            "backward" not in call.name or (call.site is not None and "inputs" in self.graph.sites[call.site].text)
+            for call in self.starts
+        )
 
     @functools.cached_property
     def differentiated(self) -> set[int]:
-        """The losses, and the outputs of every operator whose gradient was seen to be computed."""
-        ops = self.graph.ops
-        reached = {op for index in self.backward if (op := ops[index].forward_op) is not None}
-        outputs = (value for op in reached for value in ops[op].outputs)
-        return self.losses | {value for value in outputs if self.graph.values[value].stop_gradient is False}
+        """The operators whose gradient was seen to be computed. That of `add`, for one, takes no operator."""
+        return {op for index in self.backward if (op := self.graph.ops[index].forward_op) is not None}
 
     @functools.cached_property
     def scalars(self) -> list[int]:

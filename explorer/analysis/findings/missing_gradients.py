@@ -26,34 +26,56 @@ _HIDDEN_IN_FUNCTION = (
 def find(lineage: Lineage) -> Iterator[Finding]:
     """One finding for each parameter that a backward pass or an optimizer step left out."""
     graph = lineage.graph
-    if not (lineage.refused or (lineage.backward and graph.failure is None)):
+    if not (lineage.refused or (lineage.starts and graph.failure is None)):
+        return
+    remarks = {finding.kind for finding in graph.findings}
+    if "truncated" in remarks:
         return
     parameters = [state for state in graph.states if state.role == "parameter"]
-    for state in parameters:
-        if state.gradient is not None and state.in_optimizer is False:
-            yield _not_in_optimizer(graph, state)
-    missing = [state for state in parameters if state.gradient is None]
-    if not missing:
-        return
+    step = next((call.site for call in graph.calls if call.phase == "optimizer"), None)
+    left_out = [state for state in parameters if state.gradient is not None and state.in_optimizer is False]
+    yield from (_not_in_optimizer(graph, state, step) for state in left_out)
+    # That the optimizer holds an earlier model's parameters instead is the same mistake, and is told once.
+    stale = {state.name for state in parameters if left_out and state.in_optimizer and state.module is None}
+    missing = [state for state in parameters if state.gradient is None and state.name not in stale]
+    partly_seen = "earlier_graph" in remarks or any(gap.cause == "thread" for gap in graph.gaps)
+    for finding in _explain(lineage, missing) if missing else ():
+        if not (partly_seen and finding.cause in ("unused", "not_in_loss")):
+            yield finding
+
+
+def _explain(lineage: Lineage, missing: list[State]) -> Iterator[Finding]:
+    graph = lineage.graph
     verdicts, last = cuts.verdicts(lineage), cuts.last_uses(lineage)
-    accumulated = len(missing) < len(parameters)  # `autograd.grad` leaves nothing in any `.grad`
     first_use = {value: index for index, op in reversed(list(enumerate(graph.ops))) for value in op.inputs}
+    trained = {value for op in graph.ops if op.grad_mode in ("on", "function") for value in op.inputs}
     for state in missing:
         verdict = min((verdicts[value] for value in state.values if value in verdicts), default=None)
-        used = [value for value in state.values if value in last]
-        if state.stop_gradient or (used and all(graph.values[value].stop_gradient for value in used)):
-            yield _no_gradient(lineage, state, "frozen", first_use[used[0]] if used else None)
+        uses = [first_use[value] for value in state.values if value in first_use]
+        end = max((last[value] for value in state.values if value in last), default=None)
+        if state.stop_gradient or (verdict and all(graph.values[value].stop_gradient for value in state.values)):
+            yield _no_gradient(lineage, state, "frozen", min(uses, default=None))
         elif verdict is None:
-            op = max((last[value] for value in used), default=None)
-            yield _no_gradient(lineage, state, "unused" if op is None else "not_in_loss", op)
-        elif verdict.rank >= cuts.CUT or (verdict.rank == cuts.IN_FUNCTION and accumulated):
+            if end is None or _only_prepared(graph, state, end):
+                yield _no_gradient(lineage, state, "unused", None)
+            else:  # with gradients off, it belongs to a model that only measures
+                yield _no_gradient(lineage, state, "not_in_loss", end, trained.isdisjoint(state.values))
+        elif verdict.rank >= cuts.CUT or (verdict.rank == cuts.IN_FUNCTION and not lineage.partial):
             yield _no_gradient(lineage, state, verdict.cause, verdict.op)
+        elif end is not None and not lineage.partial:  # the path looks whole, so something cut it unseen
+            yield _no_gradient(lineage, state, "not_in_loss", end)
 
 
-def _no_gradient(lineage: Lineage, state: State, cause: str, op: int | None) -> Finding:
+def _only_prepared(graph: Graph, state: State, last_use: int) -> bool:
+    """Whether all that happened to a parameter was to be initialised or otherwise written."""
+    storage = graph.values[state.values[-1]].storage
+    return any(graph.values[value].storage == storage for value in graph.ops[last_use].writes)
+
+
+def _no_gradient(lineage: Lineage, state: State, cause: str, op: int | None, meant: bool = False) -> Finding:
     graph = lineage.graph
     # What the optimizer does not hold was not meant to learn here: a teacher, or the other half of a GAN.
-    severity: Severity = "info" if cause == "frozen" or state.in_optimizer is False else "warning"
+    severity: Severity = "info" if meant or cause == "frozen" or state.in_optimizer is False else "warning"
     lead = f"No gradient for `{state.name}`: "
     if op is None:
         site = wording.user_site(graph, lineage.backward[0]) if lineage.backward else None
@@ -65,14 +87,13 @@ def _no_gradient(lineage: Lineage, state: State, cause: str, op: int | None) -> 
     why = _EXPLANATIONS[cause].format(op=wording.operator(graph, op))
     if function is not None and cause == "not_differentiable":
         why = _IN_FUNCTION.format(function=function.name, line=wording.at_line(graph, function.site))
-    elif function is not None and cause == "no_grad":
+        return Finding("no_gradient", severity, lead + why, state.name, cause, op, function.module, function.site)
+    if function is not None and cause == "no_grad":
         why = _HIDDEN_IN_FUNCTION.format(op=wording.operator(graph, op), function=function.name)
     return wording.about(graph, op, "no_gradient", severity, lead + why, state.name, cause)
 
 
-def _not_in_optimizer(graph: Graph, state: State) -> Finding:
-    op = next((index for index, op in enumerate(graph.ops) if op.phase == "optimizer"), None)
-    site = None if op is None else wording.user_site(graph, op)
+def _not_in_optimizer(graph: Graph, state: State, site: int | None) -> Finding:
     message = (
         f"`{state.name}` got a gradient that the optimizer{wording.at_line(graph, site)} did not apply, because it "
         "holds other parameters. If the model was built again, build the optimizer again too."

@@ -28,15 +28,27 @@ def find(lineage: Lineage) -> Iterator[Finding]:
     taints = _taints(lineage)
     faults = []
     for value, label, must_be_finite in _results(lineage):
-        taint, record = taints.get(value), graph.values[value]
+        taint = taints.get(value)
         if taint is None or not _is_bad(graph, value):
             continue
         if not taint.deliberate:
             faults.append((taint, label))
-        elif must_be_finite and record.producer is not None:  # the mask was meant, but not to end up here
-            faults.append((Taint(True, record.producer, value), label))
+        elif must_be_finite:  # the mask was meant, but not to end up here
+            faults.append((_gathered(graph, value) or taint, label))
     if faults:
         yield _finding(graph, *min(faults, key=lambda fault: fault[0]))
+
+
+def _gathered(graph: Graph, value: int) -> Taint | None:
+    """The operator that gathered a masked element into a single number."""
+    taint = None
+    while (producer := graph.values[value].producer) is not None:
+        taint = Taint(True, producer, value)
+        numbers = [x for x in graph.ops[producer].inputs if graph.values[x].shape == () and _is_bad(graph, x)]
+        if not numbers:
+            break
+        value = numbers[0]
+    return taint
 
 
 def _is_bad(graph: Graph, value: int) -> bool:
@@ -103,7 +115,7 @@ def _results(lineage: Lineage) -> Iterator[tuple[int, str, bool]]:
         around = enclosing_calls(graph, call.parent)
         if call.kind == "module" and all(graph.calls[outer].kind != "module" for outer in around):
             left = {value: f"the output of `{call.module}`" for value in call.outputs if value is not None} | left
-    if not left and graph.ops:
+    if not left and not lineage.backward:
         left = dict.fromkeys(graph.ops[-1].outputs, "the result")
     # A variable that feeds a later one is a step on the way, where a `where` or a softmax may yet absorb the fault.
     floats = [value for value in left if "float" in (graph.values[value].dtype or "")]

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from explorer.graph.model import Finding, Graph, Severity
 
+_SPOKEN = {"_local_scalar_dense": "item", "_to_copy": "to"}
+
 
 def user_site(graph: Graph, op: int) -> int | None:
     """The user's own line, or else the innermost one outside torch."""
@@ -25,6 +27,7 @@ def operator(graph: Graph, op: int) -> str:
     """As in "`addmm` in `model.head` (cell 4, line 7)"."""
     parts = graph.ops[op].name.split(".")
     name, module = parts[1] if parts[0] == "aten" else graph.ops[op].name, module_of(graph, op)
+    name = _SPOKEN.get(name, name)
     return f"`{name}`" + (f" in `{module}`" if module else "") + at_line(graph, user_site(graph, op))
 
 
@@ -37,9 +40,10 @@ def meta(graph: Graph, value: int) -> str:
 def source(graph: Graph, value: int, consumer: int | None = None) -> str:
     """Where a tensor came from, looking through the views and casts that the call `consumer` made of it."""
     record = graph.values[value]
-    while record.producer is not None:
+    while record.producer is not None and record.role not in ("parameter", "buffer"):
         op = graph.ops[record.producer]
-        if op.call != consumer or not op.inputs or not (op.view or op.name == "aten._to_copy.default"):
+        incidental = op.internal or (op.call == consumer and (op.view or op.name == "aten._to_copy.default"))
+        if not (incidental and op.inputs):
             return operator(graph, record.producer)
         record = graph.values[op.inputs[0]]
     return f"`{record.name}`" if record.name else "outside the trace"

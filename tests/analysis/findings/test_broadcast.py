@@ -1,0 +1,70 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import explorer
+from explorer.analysis.findings import findings
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
+HEAD = nn.Linear(8, 1)
+
+
+def reported(loss, backward=True):
+    model, x, target = nn.Linear(4, 1), torch.randn(8, 4), torch.randn(8)
+    with explorer.trace() as trace:
+        result = loss(model(x), target)
+        if backward:
+            result.backward()
+    return [item.message for item in findings(trace.graph) if item.kind == "broadcast"]
+
+
+@pytest.mark.parametrize("backward", [True, False])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.mse_loss,
+        F.l1_loss,
+        F.smooth_l1_loss,
+        nn.HuberLoss(),
+        lambda p, t: ((p - t) ** 2).mean(),
+        lambda p, t: (p.squeeze() - t[:, None]).abs().sum(),
+        lambda p, t: -(t * p.sigmoid().log() + (1 - t) * (1 - p.sigmoid()).log()).mean(),
+    ],
+)
+def test_a_column_against_a_vector(loss, backward):
+    (message,) = reported(loss, backward)
+    assert "float32[8] from " in message
+    assert "against float32[8, 1] from " in message
+    assert "to [8, 8]" in message
+
+
+def test_the_message_names_both_sources():
+    (message,) = reported(F.mse_loss)
+    assert "float32[8] from `target` against float32[8, 1] from `addmm` in `model`" in message
+
+
+def distances(p, t):
+    points = p.expand(8, 3)
+    return (points.pow(2).sum(1, keepdim=True) + points.pow(2).sum(1) - 2 * points @ points.T).mean()
+
+
+def only_in_a_metric(p, t):
+    (p.detach() - t).abs().mean()
+    return F.mse_loss(p[:, 0], t)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda p, t: F.mse_loss(p.squeeze(-1), t),
+        lambda p, t: (p - p.squeeze()).relu().mean(),
+        lambda p, t: (p - t[None]).mean(),
+        lambda p, t: (p - t[:3]).mean(),
+        lambda p, t: HEAD(p * t).mean(),
+        distances,
+        only_in_a_metric,
+    ],
+)
+def test_what_is_meant_is_not_reported(loss):
+    assert reported(loss) == []

@@ -1,0 +1,120 @@
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import explorer
+from explorer.analysis.findings import findings
+
+
+def explained(run):
+    """The finding, and its message with each place replaced by the text of that line."""
+    with pytest.raises(Exception), explorer.trace() as trace:  # noqa: B017
+        run()
+    (item,) = [item for item in findings(trace.graph) if item.kind == "error"]
+    assert findings(trace.graph)[0] == item
+    lines = {str(site): site.text for site in trace.graph.sites}
+    return item, re.sub(r"\(([^()]*, line \d+)\)", lambda place: f"<{lines[place[1]]}>", item.message)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.flatten, self.head = nn.Flatten(), nn.Linear(512, 10)
+
+    def forward(self, x):
+        x = self.flatten(x)
+        return self.head(x)
+
+
+def test_a_layer_of_the_wrong_width():
+    model, images = Classifier(), torch.randn(2, 8, 15, 15)
+    item, message = explained(lambda: model(images))
+    assert (item.cause, item.module, item.subject) == ("shape", "model.head", "aten.addmm.default")
+    assert message.startswith(
+        "`model.head` expects 512 features and got 1800 from `view` in `model.flatten` <x = self.flatten(x)>."
+    )
+    assert "`mat2` is float32[512, 10] from `model.head.weight`" in message
+
+
+def test_dtypes_that_differ():
+    model, batch = nn.Linear(4, 4), torch.randn(2, 4, dtype=torch.float64)
+    item, message = explained(lambda: model(batch))
+    assert item.cause == "dtype"
+    assert "`mat1` is float64[2, 4] from `batch`; `mat2` is float32[4, 4] from `model.weight`" in message
+
+
+def test_devices_that_differ():
+    def run():
+        here = torch.ones(4)
+        there = torch.ones(4, device="meta")
+        return here + there
+
+    item, message = explained(run)
+    assert item.cause == "device"
+    assert "`self` is float32[4] on cpu from `ones` <here = torch.ones(4)>" in message
+    assert "`other` is float32[4] on meta from `ones` <there = " in message
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda x, y: nn.LayerNorm(5)(x),
+        lambda x, y: F.cross_entropy(x, y),
+        lambda x, y: F.binary_cross_entropy_with_logits(x, y),
+    ],
+)
+def test_a_check_that_fails_before_any_operator(run):
+    batch, target = torch.randn(2, 4), torch.zeros(3, dtype=torch.long)
+    item, message = explained(lambda: run(batch, target))
+    assert item.cause == "shape"
+    assert "float32[2, 4] from" in message
+
+
+def test_a_saved_tensor_that_is_overwritten():
+    def run():
+        x = torch.randn(4, requires_grad=True)
+        unrelated = x.tanh()
+        h = x.sigmoid()
+        loss = h.sum()
+        h[:2] += 1
+        unrelated.mul_(2)
+        loss.backward()
+
+    item, message = explained(run)
+    assert item.cause == "inplace"
+    assert message.startswith("`sigmoid` <h = x.sigmoid()> saved float32[4] for backward, and `add_` <h[:2] += 1> over")
+
+
+def test_a_tensor_that_was_saved_before_the_trace():
+    gate = torch.randn(4, requires_grad=True).sigmoid()
+    item, message = explained(lambda: gate.mul_(2).sum().backward())
+    assert item.cause == "inplace"
+    assert message.startswith("`gate` was saved for backward before this trace, and `mul_` <")
+
+
+def test_an_optimizer_that_steps_too_soon():
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1)), torch.randn(2, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def run():
+        loss = model(x).sum()
+        loss.backward(retain_graph=True)
+        optimizer.step()
+        loss.backward()
+
+    _, message = explained(run)
+    assert message.startswith("`addmm` in `model.1` <loss = model(x).sum()> saved")
+    assert "<optimizer.step()> overwrote it. Call `backward()` before" in message
+
+
+def test_any_other_exception():
+    def run():
+        torch.ones(2)
+        raise KeyError("size")
+
+    item, message = explained(run)
+    assert (item.cause, item.subject) == (None, "KeyError")
+    assert message.endswith("""<raise KeyError("size")> raised KeyError: 'size'.""")

@@ -1,0 +1,391 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import explorer
+from explorer.analysis.findings import findings, together
+from tests.cases.models import MODELS
+
+
+class Net(nn.Module):
+    """`bridge` stands between `first` and the loss. Its line that ends in `# here` is the one to report."""
+
+    def __init__(self, bridge):
+        super().__init__()
+        self.first, self.second, self.bridge = nn.Linear(4, 4), nn.Linear(4, 4), bridge
+
+    def forward(self, x):
+        return self.second(self.bridge(self.first, x)).pow(2).mean()
+
+
+def step(model, optimizer=None):
+    x = torch.randn(4, 4)
+    with explorer.trace() as trace:
+        model(x).backward()
+        if optimizer:
+            optimizer.step()
+    return trace.graph
+
+
+def of_kind(graph, kind):
+    return [item for item in findings(graph) if item.kind == kind]
+
+
+def alarms(graph):
+    return [item.message for item in findings(graph) if item.severity != "info"]
+
+
+def detach(first, x):
+    h = first(x).relu()
+    h = h.detach()  # here
+    return h.tanh().detach()
+
+
+def data(first, x):
+    h = first(x)
+    return h.data * 2  # here
+
+
+def copied(first, x):
+    h = first(x)
+    return torch.tensor(h)  # here
+
+
+def written_into_a_buffer(first, x):
+    buffer = torch.zeros(4, 4)
+    buffer[:2] = first(x)[:2].detach()  # here
+    return buffer
+
+
+def clamped_first(first, x):
+    with torch.no_grad():
+        first.weight.clamp_(-1, 1)
+    first.bias.data.zero_()
+    return first(x).detach()  # here
+
+
+def no_grad(first, x):
+    with torch.no_grad():
+        h = first(x)  # here
+    return h
+
+
+def no_grad_later(first, x):
+    h = first(x)
+    with torch.no_grad():
+        h = h.tanh()  # here
+    return h
+
+
+def inference(first, x):
+    with torch.inference_mode():
+        h = first(x)  # here
+    return h.clone()
+
+
+def reentrant_checkpoint(first, x):
+    return checkpoint(first, x, use_reentrant=True)  # here
+
+
+def argmax(first, x):
+    h = first(x)
+    h = h.argmax(-1)  # here
+    return F.one_hot(h, 4).float()
+
+
+def indices_of_topk(first, x):
+    h = first(x).topk(4).indices  # here
+    return h.float()
+
+
+def cast(first, x):
+    h = first(x).long()  # here
+    return h.float()
+
+
+def comparison(first, x):
+    mask = first(x) > 0  # here
+    return x * mask
+
+
+class Forgetful(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def function_returns_none(first, x):
+    return Forgetful.apply(x, first(x))  # here
+
+
+def item(first, x):
+    scale = first(x).mean().item()  # here
+    return x * scale
+
+
+def item_rewrapped(first, x):
+    scale = float(first(x).detach().mean())  # here
+    return x * torch.tensor(scale)
+
+
+def numpy(first, x):
+    array = first(x).detach().numpy()  # here
+    return torch.from_numpy(np.tanh(array))
+
+
+def numpy_shared(first, x):
+    array = first(x).detach().cpu().numpy()  # here
+    return torch.as_tensor(array)
+
+
+def numpy_copied(first, x):
+    array = first(x).detach().numpy()  # here
+    return torch.tensor(array * 2)
+
+
+def forgotten(first, x):
+    h = first(x)
+    h.pow(2).mean()  # here
+    return x
+
+
+def only_logged(first, x):
+    first(x).mean().item()  # here
+    return x
+
+
+def only_its_shape(first, x):
+    return x + torch.zeros_like(first(x))  # here
+
+
+def through_a_list(first, x):
+    h = first(x).tanh()  # here
+    return torch.tensor(h.tolist())
+
+
+def new_parameter(first, x):
+    h = first(x).tanh()  # here
+    return nn.Parameter(h)
+
+
+def detached_in_place(first, x):
+    h = first(x).tanh()  # here
+    return h.detach_()
+
+
+def detached_in_place_then_used(first, x):
+    h = first(x).detach_()
+    return h.tanh()  # here
+
+
+CAUSES = {
+    "detach": [detach, data, copied, written_into_a_buffer, clamped_first],
+    "no_grad": [no_grad, no_grad_later, inference, reentrant_checkpoint],
+    "not_differentiable": [argmax, indices_of_topk, cast, comparison, function_returns_none],
+    "left_torch": [item, item_rewrapped, numpy, numpy_shared, numpy_copied],
+    "not_in_loss": [
+        forgotten,
+        only_logged,
+        only_its_shape,
+        through_a_list,
+        new_parameter,
+        detached_in_place,
+        detached_in_place_then_used,
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("cause", "bridge"), [(cause, each) for cause, bridges in CAUSES.items() for each in bridges])
+def test_the_cause_and_the_line(cause, bridge):
+    model = Net(bridge)
+    graph = step(model)
+    found = of_kind(graph, "no_gradient")
+    assert [item.subject for item in found] == [
+        f"model.{name}" for name, p in model.named_parameters() if p.grad is None
+    ]
+    assert len(found) == 2
+    for item in found:
+        assert (item.cause, item.severity) == (cause, "warning")
+        assert graph.sites[item.site].text.endswith("# here")
+        assert str(graph.sites[item.site]) in item.message
+    (shown,) = together(graph, tuple(found))
+    assert shown.message.startswith("No gradient for `model.first.weight` and `model.first.bias`: ")
+
+
+def test_frozen_is_information_and_unused_a_warning():
+    model = Net(lambda first, x: first(x))
+    model.first.requires_grad_(False)
+    model.spare = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    graph = step(model)
+    shown = together(graph, findings(graph))
+    assert [(item.cause, item.severity) for item in shown] == [("unused", "warning"), ("frozen", "info")]
+    assert "`model.spare.0.weight`, `model.spare.0.bias`, `model.spare.1.weight` and 1 more" in shown[0].message
+
+
+def test_a_loss_that_is_cut_off_altogether():
+    model, x = nn.Linear(4, 4), torch.randn(4, 4)
+    with pytest.raises(RuntimeError, match="does not require grad"), explorer.trace() as trace:
+        model(x).argmax(-1).float().mean().backward()
+    found = findings(trace.graph)
+    assert [(item.kind, item.cause) for item in found[1:]] == [("no_gradient", "not_differentiable")] * 2
+    assert found[0].kind == "error"
+
+
+def test_backward_from_a_given_gradient():
+    model, x = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), torch.randn(4, 4)
+    with explorer.trace() as trace:
+        y = model[0](x) + model[1](x).detach()
+        y.backward(x)
+    assert [item.cause for item in findings(trace.graph)] == ["detach"] * 2
+
+
+def test_a_parameter_outside_any_module():
+    weight, scale = nn.Parameter(torch.randn(4)), nn.Parameter(torch.ones(()))
+    with explorer.trace() as trace:
+        (weight * scale.detach()).sum().backward()
+    assert [(item.subject, item.cause) for item in findings(trace.graph)] == [("scale", "detach")]
+
+
+def test_without_backward_no_gradient_is_missing():
+    model, x = Net(detach), torch.randn(4, 4)
+    with explorer.trace() as trace:
+        model(x)
+    assert findings(trace.graph) == ()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_an_optimizer_built_for_an_earlier_model(kind):
+    optimizer = kind(nn.Linear(4, 4).parameters(), lr=0.1)
+    graph = step(Net(lambda first, x: first(x)), optimizer)
+    found = findings(graph)
+    assert [(item.kind, item.severity) for item in found] == [("not_in_optimizer", "warning")] * 4
+    assert graph.sites[found[0].site].text == "optimizer.step()"
+    assert len(together(graph, found)) == 1
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_healthy_steps_of_real_models(name):
+    model, inputs = MODELS[name]()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with explorer.trace(stats=True) as trace:
+        loss = model(**inputs).loss
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert findings(trace.graph) == ()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_healthy_steps_with_padding_autocast_and_checkpoints(name, attention):
+    model, inputs = MODELS[name](use_cache=False, attn_implementation=attention)
+    model.gradient_checkpointing_enable({"use_reentrant": attention == "eager"})
+    inputs["attention_mask"] = (torch.arange(16) < torch.tensor([[16], [9]])).long()
+    with explorer.trace(stats=True) as trace:
+        with torch.autocast("cpu", torch.bfloat16):
+            out = model(**inputs)
+        out.loss.backward()
+    assert alarms(trace.graph) == []
+
+
+def test_accumulation_with_metrics_and_logging():
+    model, x, y, log = nn.Linear(4, 3), torch.randn(8, 4), torch.randint(3, (8,)), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    with explorer.trace(stats=True) as trace:
+        for index in range(4):
+            logits = model(x)
+            loss = F.cross_entropy(logits, y) / 2
+            log.append(loss.item())
+            loss.backward()
+            with torch.no_grad():
+                log.append((logits.argmax(-1) == y).float().mean().item())
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert findings(trace.graph) == ()
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_gan(whole):
+    generator, critic, noise, real = nn.Linear(2, 4), nn.Linear(4, 1), torch.randn(8, 2), torch.randn(8, 4)
+    optimizers = [torch.optim.Adam(part.parameters()) for part in (critic, generator)]
+    with explorer.trace() as trace:
+        fake = generator(noise)
+        (critic(fake.detach()).mean() - critic(real).mean()).backward()
+        optimizers[0].step()
+        if whole:
+            (-critic(fake).mean()).backward()
+            optimizers[1].step()
+    assert alarms(trace.graph) == []
+    assert len(findings(trace.graph)) == (0 if whole else 2)
+
+
+def test_a_target_network_that_follows_by_averaging():
+    student, teacher, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(8, 4)
+    optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
+    with explorer.trace() as trace:
+        with torch.no_grad():
+            target = teacher(x)
+        F.mse_loss(student(x), target).backward()
+        optimizer.step()
+        with torch.no_grad():
+            for ours, theirs in zip(teacher.parameters(), student.parameters(), strict=True):
+                ours.lerp_(theirs, 0.01)
+    assert [(item.cause, item.severity) for item in findings(trace.graph)] == [("no_grad", "info")] * 2
+
+
+def test_a_model_that_only_measures():
+    model, judge, x = nn.Linear(4, 4), nn.Linear(4, 1), torch.randn(4, 4)
+    with explorer.trace() as trace:
+        out = model(x)
+        out.sum().backward()
+        with torch.no_grad():
+            judge(out).mean().item()
+    assert [(item.cause, item.severity) for item in findings(trace.graph)] == [("not_in_loss", "info")] * 2
+
+
+def test_nothing_is_concluded_from_what_was_not_recorded():
+    model, x = Net(lambda first, x: first(x)), torch.randn(4, 4)
+    optimizer, loss = torch.optim.SGD(model.parameters(), lr=0.1), model(x)
+    with explorer.trace() as earlier:
+        loss.backward()
+        optimizer.step()
+    with explorer.trace(max_ops=12) as truncated:
+        model(x).backward()
+    assert of_kind(earlier.graph, "no_gradient") == of_kind(truncated.graph, "no_gradient") == []
+
+
+def test_backward_for_chosen_inputs():
+    model, x = Net(lambda first, x: first(x)), torch.randn(4, 4)
+    with explorer.trace() as trace:
+        model(x).backward(inputs=[model.second.weight])
+    assert findings(trace.graph) == ()
+
+
+def test_a_model_that_is_built_inside_the_trace():
+    with explorer.trace() as trace:
+        model = Net(detach)
+        model.spare = nn.Linear(4, 4)
+        optimizer = torch.optim.Adam(model.parameters())
+        model(torch.randn(4, 4)).backward()
+        optimizer.step()
+    assert [(item.subject.split(".")[1], item.cause) for item in findings(trace.graph)] == [
+        *[("first", "detach")] * 2,
+        *[("spare", "unused")] * 2,
+    ]
+
+
+def test_a_gradient_for_the_input_alone():
+    model, x = Net(lambda first, x: Forgetful.apply(first(x), x)), torch.randn(4, 4, requires_grad=True)
+    with explorer.trace() as trace:
+        torch.autograd.grad(model(x), x)
+    assert findings(trace.graph) == ()
