@@ -8,11 +8,13 @@ from explorer.api.model import Model
 from explorer.api.recording import last, load, trace
 from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError
+from explorer.graph.meta import MetaInfo
 from explorer.runtime.lazy import LazyTensor
 
 __all__ = [
     "ExplorerError",
     "LazyTensor",
+    "MetaInfo",
     "Model",
     "Trace",
     "compare",
