@@ -3,6 +3,7 @@
 import html
 import re
 import shutil
+import string
 import subprocess
 from typing import Literal
 
@@ -11,14 +12,15 @@ import graphviz
 from explorer.analysis.view import View
 from explorer.analysis.view.wording import clip
 from explorer.graph.errors import ExplorerError
-from explorer.graph.view import Node
-from explorer.render.scene import Arrow, Scene
+from explorer.graph.view import Edge, Node
+from explorer.render.scene import Column, Frame, columns, spine
 from explorer.render.text import headline
 
 Format = Literal["svg", "png", "pdf"]
 
 _FONT = "Helvetica,Arial,sans-serif"
 _INK, _MUTED, _LINE, _ERROR, _WARNING = "#1f2933", "#5f6b7a", "#7b8794", "#c62828", "#a15c00"
+_ACCENT = "#2f66b0"
 _COLOURS = {  # fill and border, by kind or else by phase
     "input": ("#e3f4e6", "#4c9a5f"),
     "output": ("#e3f4e6", "#4c9a5f"),
@@ -41,13 +43,13 @@ def to_graphviz(view: View) -> graphviz.Digraph:
     picture = graphviz.Digraph(
         "trace",
         graph_attr={
-            "label": _label(headline(view), colour=_MUTED, bold=False),
+            "label": _label(headline(view, " · "), colour=_MUTED, bold=False),
             "labelloc": "t",
             "fontname": _FONT,
             "fontsize": "10",
             "compound": "true",
             "newrank": "true",
-            "ranksep": "0.14",
+            "ranksep": "0.17",
             "nodesep": "0.22",
             "pad": "0.1",
             "nslimit": "8",
@@ -58,7 +60,7 @@ def to_graphviz(view: View) -> graphviz.Digraph:
             "fontsize": "10",
             "height": "0.24",
             "width": "0.3",
-            "margin": "0.09,0.03",
+            "margin": "0.09,0.04",
         },
         edge_attr={
             "fontname": _FONT,
@@ -69,7 +71,10 @@ def to_graphviz(view: View) -> graphviz.Digraph:
             "penwidth": "0.8",
         },
     )
-    _Painter(Scene(view)).paint(picture)
+    drawn = columns(view)
+    for number, column in enumerate(drawn):
+        enlarged = drawn[number + 1].outermost.node.key if column is not drawn[-1] else None
+        _Painter(view, column, number, enlarged).paint(picture)
     return picture
 
 
@@ -111,87 +116,125 @@ def _draw_in_process(source: str, form: Format) -> bytes:
 
 
 class _Painter:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        self._names: dict[str, str] = {}
+    """Draws one column. The box that the next column enlarges shares that column's letter and heavy border."""
+
+    def __init__(self, view: View, column: Column, number: int, enlarged: str | None) -> None:
+        self._view, self._column, self._number, self._enlarged = view, column, number, enlarged
+        self._names: dict[object, str] = {}
         self._inner: dict[str, list[str]] = {}  # the nodes in each cluster
-        self._tags: dict[str, list[Arrow]] = {}
+        self._upright: set[str] = set()  # the boxes to keep in one line
+        self._tags: dict[str, list[str]] = {}
+        for key, tag in column.tags():
+            self._tags.setdefault(key, []).append(tag)
 
     def paint(self, picture: graphviz.Digraph) -> None:
-        arrows = list(self._scene.arrows())
-        for arrow in arrows:
-            if arrow.source is None:
-                self._tags.setdefault(arrow.target, []).append(arrow)
-        self._fill(picture, "")
-        labelled: set[tuple[str, int]] = set()
-        for source, target, edge in arrows:
-            if source is None:
-                continue
-            style = {"style": "dashed"} if edge.kind != "data" else {}
-            if edge.label and (source, edge.tensor) not in labelled:
-                labelled.add((source, edge.tensor))
-                style["label"] = f"<&nbsp;{_text(edge.label)}>"
-            tail, head = self._names[source], self._names[target]
-            if source in self._inner:
-                style["ltail"], tail = tail, self._inner[source][-1]
-            if target in self._inner:
-                style["lhead"], head = head, self._inner[target][0]
-            picture.edge(tail, head, **style)
+        frame = self._column.outermost
+        if frame.node.kind == "root":
+            self._fill(picture, frame)
+            self._join(picture)
+            return
+        with picture.subgraph(name=f"cluster{self._number}") as cluster:
+            cluster.attr(**_frame_style(frame.node, _letter(self._number)))
+            self._fill(cluster, frame)
+            self._join(cluster)
 
-    def _fill(self, picture: graphviz.Digraph, key: str) -> list[str]:
-        """Draws the inside of an open box. A scene's depth is bounded, so this may recurse."""
+    def _name(self, thing: object) -> str:
+        return self._names.setdefault(thing, f"n{self._number}_{len(self._names)}")
+
+    def _fill(self, picture: graphviz.Digraph, frame: Frame) -> list[str]:
         names: list[str] = []
-        for node in self._scene.children(key):
-            names += self._cluster(picture, node) if node.key in self._scene.levels else [self._node(picture, node)]
+        self._upright.update(spine(frame.level))
+        for node in frame.level.nodes:
+            if node.key not in self._column.nested:
+                self._node(picture, node)
+                names.append(self._name(node.key))
+                continue
+            with picture.subgraph(name=f"cluster{self._name(node.key)}") as cluster:
+                cluster.attr(**_frame_style(node))
+                self._inner[node.key] = self._fill(cluster, self._column.nested[node.key])
+            names += self._inner[node.key]
         return names
 
-    def _cluster(self, picture: graphviz.Digraph, node: Node) -> list[str]:
-        name = f"cluster{len(self._names)}"
-        merged = [node]  # a repeat and its open member share one frame
-        while (member := self._scene.member.get(merged[-1].key)) is not None and member.key in self._scene.levels:
-            merged.append(member)
-        self._names.update((inner.key, name) for inner in merged)
-        caption = f"{node.caption} ({merged[-1].label})".lstrip() if len(merged) > 1 and node.failed else node.caption
-        with picture.subgraph(name=name) as cluster:
-            is_repeat = node.kind == "repeat"
-            cluster.attr(
-                label=_label(node.label, caption),
-                labeljust="l",
-                style="rounded,filled",
-                fillcolor="#f5f9fe" if is_repeat else "#ffffff",
-                color=_ERROR if node.failed else "#5b8ccb" if is_repeat else "#c3cad3",
-                penwidth="1.4" if is_repeat else "0.8",
-                margin="6",
-            )
-            names = self._fill(cluster, merged[-1].key)
-        self._inner.update((inner.key, names) for inner in merged)
-        return names
-
-    def _node(self, picture: graphviz.Digraph, node: Node) -> str:
-        name = self._names[node.key] = f"n{len(self._names)}"
+    def _node(self, picture: graphviz.Digraph, node: Node) -> None:
         fill, border = _COLOURS.get(node.kind if node.phase == "forward" else node.phase) or _COLOURS[node.phase]
         problem = "failed" if node.failed else node.severity if node.severity != "info" else None
-        tags = ", ".join(str(arrow.edge.tag) for arrow in self._tags.get(node.key, ()))
-        caption = "  ".join(part for part in (node.caption, tags and f"← {tags}", problem and f"({problem})") if part)
+        tags = ", ".join(self._tags.get(node.key, ()))
+        caption = " ".join(part for part in (node.caption, tags and f"← {tags}", problem and f"({problem})") if part)
+        is_enlarged, is_plumbing = node.key == self._enlarged, node.kind == "plumbing"
+        title = f"{_letter(self._number + 1)} {node.label}" if is_enlarged else node.label
         picture.node(
-            name,
+            self._name(node.key),
             _label(
-                node.label, caption, colour=_MUTED if node.kind == "plumbing" else _INK, bold=node.kind != "plumbing"
+                title,
+                caption,
+                colour=_MUTED if is_plumbing else _INK,
+                bold=not is_plumbing,
+                stacked=node.kind == "input",
             ),
             style="rounded,filled" + (",dashed" if node.kind in ("gap", "plumbing") else ""),
             fillcolor=fill,
-            color=border if problem is None else _WARNING if problem == "warning" else _ERROR,
-            penwidth="0.8" if problem is None else "2",
+            group=f"spine{self._number}" if node.key in self._upright else None,
+            color=(_WARNING if problem == "warning" else _ERROR) if problem else _ACCENT if is_enlarged else border,
+            penwidth="1.6" if problem or is_enlarged else "0.8",
         )
-        return name
+
+    def _join(self, picture: graphviz.Digraph) -> None:
+        arrows = self._column.arrows()
+        # A shape is written where it first appears and wherever it changes, and always where something failed.
+        arriving = {(target, edge.label) for _, target, edge in arrows}
+        written: set[int] = set()
+        for source, target, edge in arrows:
+            style = {"style": "dashed"} if edge.kind != "data" else {}
+            tail = self._end(picture, source, edge, style, "ltail")
+            head = self._end(picture, target, edge, style, "lhead")
+            if source is not None and target is not None and edge.label:
+                is_news = (source, edge.label) not in arriving and self._view.node(source).kind != "input"
+                if (is_news and edge.tensor not in written) or self._view.node(target).failed:
+                    written.add(edge.tensor)
+                    style["label"] = f"<&nbsp;{_text(edge.label)}>"
+            if "label" in style:
+                style["weight"] = "4"  # or the label would push its own edge aside
+            picture.edge(tail, head, **style)
+
+    def _end(self, picture: graphviz.Digraph, key: str | None, edge: Edge, style: dict[str, str], clip_at: str) -> str:
+        """The node at one end of an edge: a box, the nearest one in an open box, or the tensor at the border."""
+        if key is None:
+            if edge.tensor not in self._names:
+                value = self._view.graph.values[edge.tensor]
+                name = value.name if value.producer is None else None
+                label = _label(f"{name or ''} {edge.label}", colour=_MUTED, bold=False)
+                picture.node(self._name(edge.tensor), label, shape="plain", fontsize="8")
+            return self._name(edge.tensor)
+        if key in self._inner:
+            style[clip_at] = f"cluster{self._name(key)}"
+            return self._inner[key][-1 if clip_at == "ltail" else 0]
+        return self._name(key)
 
 
-def _label(title: str, caption: str = "", *, colour: str = _INK, bold: bool = True) -> str:
-    title = f"<B>{_text(title)}</B>" if bold else _text(title)
-    rest = f'&nbsp;&nbsp;<FONT COLOR="{_MUTED}">{_text(caption)}</FONT>' if caption.strip() else ""
-    return f'<<FONT COLOR="{colour}">{title}</FONT>{rest}>'
+def _letter(column: int) -> str:
+    return f"({string.ascii_lowercase[column - 1]})"
+
+
+def _frame_style(node: Node, letter: str = "") -> dict[str, str]:
+    """Edges cross the top of a nested frame, so its title is kept short."""
+    return {
+        "label": _label(f"{letter} {node.label}", node.caption if letter or node.label.isdigit() else ""),
+        "labeljust": "l",
+        "style": "rounded,filled",
+        "fillcolor": "#f7fafe" if letter else "#ffffff",
+        "color": _ERROR if node.failed else _ACCENT if letter else "#c3cad3",
+        "penwidth": "1.6" if letter else "0.8",
+        "margin": "7",
+    }
+
+
+def _label(title: str, caption: str = "", *, colour: str = _INK, bold: bool = True, stacked: bool = False) -> str:
+    text = f'<FONT COLOR="{colour}">{f"<B>{_text(title)}</B>" if bold else _text(title)}</FONT>'
+    if caption.strip():
+        text += f'{"<BR/>" if stacked else "&nbsp;&nbsp;"}<FONT COLOR="{_MUTED}">{_text(caption)}</FONT>'
+    return f"<{text}>"
 
 
 def _text(text: str) -> str:
     """Text that stays text in an HTML-like label, where Graphviz would also expand `\\N` and its like."""
-    return html.escape(_UNPRINTABLE.sub("\ufffd", clip(text, 120))).replace("\\", "\\\\") or "&nbsp;"
+    return html.escape(_UNPRINTABLE.sub("\ufffd", clip(text, 160))).replace("\\", "\\\\") or "&nbsp;"

@@ -1,96 +1,126 @@
-"""The first view as one flat drawing: the levels of the open boxes, with their edges joined across borders."""
+"""The first view as one flat drawing.
+
+Open boxes are drawn inside one another while they fit a column. The rest go to further columns, as a paper's
+figure shows a model beside one of its blocks.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from explorer.analysis.view import View
+from explorer.analysis.view.wording import plural
 from explorer.graph.view import Edge, Level, Node
 
+_ROWS = 13  # of a column
 # Graphviz cannot always be interrupted, so what it is given is bounded.
 _MAX_NODES = 250
-_MAX_OPEN = 24
+_MAX_FRAMES = 12
+
+
+class Frame(NamedTuple):
+    """An open box. For a repeat, `level` is that of the one member that stands for them all."""
+
+    node: Node
+    level: Level
 
 
 class Arrow(NamedTuple):
-    """An edge between the innermost boxes drawn. An end that is an open box stops at its border."""
+    """An edge between the innermost boxes drawn. An end that is None lies on the border of its column."""
 
-    source: str | None  # None for a tag
-    target: str
+    source: str | None
+    target: str | None
     edge: Edge
 
 
-class Scene:
-    """What is open and what is joined. An open repeat shows one member, which stands for them all."""
+class Column:
+    """Frames, each inside the one before."""
 
-    def __init__(self, view: View) -> None:
-        overview = view.overview()
-        self.levels: dict[str, Level] = {"": view.level("")}
-        self.member: dict[str, Node] = {}  # by the repeat's key
-        shown = len(self.levels[""].nodes)
-        wanted = {*overview.open, overview.focus}
-        for key in overview.open[:_MAX_OPEN]:
-            level = view.level(key)
-            is_repeat = view.node(key).kind == "repeat"
-            shown += 1 if is_repeat else len(level.nodes)
-            if shown > _MAX_NODES:
-                break
-            self.levels[key] = level
-            if is_repeat:
-                self.member[key] = next((node for node in level.nodes if node.key in wanted), level.nodes[0])
+    def __init__(self, frames: list[Frame]) -> None:
+        self.outermost = frames[0]
+        self.nested = {frame.node.key: frame for frame in frames[1:]}
 
-    def children(self, key: str) -> tuple[Node, ...]:
-        """The boxes drawn inside an open box."""
-        return (self.member[key],) if key in self.member else self.levels[key].nodes
+    def tags(self) -> Iterator[tuple[str, str]]:
+        """The key of each closed box that reads a widely shared tensor, and that tensor's name."""
+        for frame in (self.outermost, *self.nested.values()):
+            for edge in frame.level.edges:
+                if edge.tag is not None and edge.target is not None:
+                    yield edge.target, edge.tag
 
-    def arrows(self) -> Iterator[Arrow]:
-        """Each arrow once."""
-        for key, level in self.levels.items():
-            member = self.member.get(key)
-            for edge in level.edges:
-                if edge.target is None or (member is not None and edge.target != member.key):
-                    continue
-                if edge.tag is not None:
-                    if edge.target not in self.levels:  # an open box has the tag inside, where it is used
-                        yield Arrow(None, edge.target, edge)
-                elif edge.source is not None and member is None:
-                    source = self._exit(edge.source, edge)
-                    yield from (Arrow(source, target, edge) for target in self._entries(edge.target, edge))
+    def arrows(self) -> list[Arrow]:
+        """One for each two boxes that lines join, and one for each tensor at the column's border."""
+        parallel: dict[object, list[Arrow]] = {}
+        for arrow in self._lines():
+            at_border = arrow.source is None or arrow.target is None
+            parallel.setdefault((arrow.source, arrow.target, at_border and arrow.edge.tensor), []).append(arrow)
+        merged = []
+        for first, *others in parallel.values():
+            label = plural(first.edge.count + sum(other.edge.count for other in others), "tensor")
+            merged.append(first._replace(edge=replace(first.edge, label=label)) if others else first)
+        return merged
 
-    def _exit(self, key: str, edge: Edge) -> str:
-        tensor = edge.tensor
-        while key in self.levels and edge.count == 1:
-            edges = self.levels[key].edges
-            inner = next((e.source for e in edges if e.target is None and e.tensor == tensor), None)
-            if inner is not None and key in self.member and inner != self.member[key].key:
-                tensor, inner = (
-                    _twin(tensor, _ends(edges, inner, 0), _ends(edges, self.member[key].key, 0)),
-                    self.member[key].key,
-                )
-            if inner is None:
-                break
-            key = inner
-        return key
+    def _lines(self) -> Iterator[Arrow]:
+        """Each edge, joined across the borders of nested frames as far as it goes on inside them."""
+        for frame in (self.outermost, *self.nested.values()):
+            for edge in frame.level.edges:
+                if edge.tag is None and (frame is self.outermost or (edge.source and edge.target)):
+                    source = next(self._follow(edge.source, edge, leaving=True))
+                    yield from (Arrow(source, to, edge) for to in self._follow(edge.target, edge, leaving=False))
 
-    def _entries(self, key: str, edge: Edge) -> Iterator[str]:
-        stack = [(key, edge.tensor)]
-        while stack:
-            key, tensor = stack.pop()
-            edges = self.levels[key].edges if key in self.levels and edge.count == 1 else ()
-            inner = [
-                (e.target, tensor) for e in edges if e.source is None and e.tensor == tensor and e.target and not e.tag
-            ]
-            if inner and key in self.member and inner[0][0] != (member := self.member[key].key):
-                inner = [(member, _twin(tensor, _ends(edges, inner[0][0], 1), _ends(edges, member, 1)))]
-            stack += inner
-            if not inner:
-                yield key
+    def _follow(self, key: str | None, edge: Edge, *, leaving: bool) -> Iterator[str | None]:
+        inner: list[str | None] = []
+        if key in self.nested and edge.count == 1:
+            lines = [line for line in self.nested[key].level.edges if line.tag is None]
+            ends = [(line, line.source if leaving else line.target) for line in lines]
+            crossing = [(line, end) for line, end in ends if (line.target if leaving else line.source) is None]
+            inner = [end for line, end in crossing if line.tensor == edge.tensor]
+        if not inner:
+            yield key
+        for end in inner:
+            yield from self._follow(end, edge, leaving=leaving)
 
 
-def _ends(edges: tuple[Edge, ...], key: str, end: int) -> list[int]:
-    """The tensors that leave a box (`end` 0) or enter it (1)."""
-    return list(dict.fromkeys(edge.tensor for edge in edges if (edge.source, edge.target)[end] == key))
+def columns(view: View) -> list[Column]:
+    """The columns, outermost first."""
+    filled: list[list[Frame]] = []
+    rows = 0
+    for frame in reversed(_frames(view)):
+        rows += len(spine(frame.level))  # the row that the inner frame replaces pays for that frame's title
+        # A member's edges are not its repeat's, so a repeat always begins a column.
+        if not filled or rows > _ROWS or filled[-1][0].node.kind == "repeat":
+            filled.append([])
+            rows = len(spine(frame.level))
+        filled[-1].insert(0, frame)
+    return [Column(frames) for frames in reversed(filled)]
 
 
-def _twin(tensor: int, own: list[int], others: list[int]) -> int:
-    """The tensor that plays, for the member shown, the part that `tensor` plays for its own member."""
-    return dict(zip(sorted(own), sorted(others), strict=False)).get(tensor, tensor)
+def _frames(view: View) -> list[Frame]:
+    """The first view's open boxes, each of which lies in the one before."""
+    frames = [Frame(view.node(""), view.level(""))]
+    repeat: Node | None = None
+    for key in view.overview().open:
+        node = view.node(key)
+        if node.kind == "repeat":
+            repeat = repeat or node
+            continue
+        frames.append(Frame(repeat or node, view.level(key)))
+        repeat = None
+        if len(frames) > _MAX_FRAMES or sum(len(frame.level.nodes) for frame in frames) > _MAX_NODES:
+            return frames[:-1]
+    return frames
+
+
+def spine(level: Level) -> list[str]:
+    """The keys on a level's longest path, last first."""
+    depth = dict.fromkeys((node.key for node in level.nodes), 1)
+    order = {key: position for position, key in enumerate(depth)}
+    before: dict[str, str] = {}
+    joined = [(edge.source, edge.target) for edge in level.edges if edge.source and edge.target and not edge.tag]
+    for source, target in sorted(joined, key=lambda ends: order[ends[1]]):
+        if order[source] < order[target] and depth[source] >= depth[target]:
+            depth[target], before[target] = depth[source] + 1, source
+    path = [max(depth, key=depth.__getitem__)] if depth else []
+    while path and path[-1] in before:
+        path.append(before[path[-1]])
+    return path

@@ -3,8 +3,11 @@
 import base64
 import gzip
 import heapq
+import math
 import zlib
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
 
 import msgspec
 
@@ -13,34 +16,39 @@ from explorer.analysis.view import View
 from explorer.graph.view import Contrast, Details, Level, Side, Snapshot, Table
 
 # A budget bounds time as well as size: repeats compress so well that a huge trace would take seconds to fill it.
-_MOST_BOXES = 8000
+_HUGE = 10_000  # boxes
 _BOXES_OF_HUGE = 1000
+_LEVELS_SHARE = 0.7  # of the room; a box that opens matters more than what the inspector says of it
 _MOST_DIFFERENCES = 500
-_BATCH = 64  # boxes between two looks at the size
+_BATCH = 32  # levels or details between two looks at the size
 _COMPRESSION = 6
 
-_Piece = tuple[Level, list[Details]]
+_Part = TypeVar("_Part", Level, Details)
 
 
 def snapshot(
     view: View, *, budget: int | None, tables: Iterable[tuple[str, Table]] = (), at: str | None = None
 ) -> Snapshot:
-    """The first view and the tables, then as many more levels as fit `budget` bytes when packed, upper ones first.
+    """The first view and the tables, then as much more as fits `budget` bytes when packed, upper levels first.
 
     A budget of None takes everything. With `at`, the first view is the one that shows that box.
     """
-    overview, tables = view.overview(at), tuple(tables)
-    first = ("", *overview.open)
-    pieces = [_piece(view, key) for key in first]
-    rest = (_piece(view, key) for key in _upper_first(view) if key not in first)
-    boxes = len(view.tree.boxes)
+    overview, tables, boxes = view.overview(at), tuple(tables), view.tree.boxes
     if budget is None:
-        pieces += rest
-    else:
-        room = budget - len(pack(Snapshot(overview, (), (view.details(""),), tables, complete=False)))
-        pieces += _that_fit(pieces, rest, room, _BOXES_OF_HUGE if boxes > _MOST_BOXES else boxes)
-    details = (view.details(""), *(details for _, inside in pieces for details in inside))
-    return Snapshot(overview, tuple(level for level, _ in pieces), details, tables, complete=len(details) == boxes)
+        opening = [box for box in boxes if box.children or box.parent is None]
+        everything = tuple(view.details(box.key) for box in boxes)
+        return Snapshot(overview, tuple(view.level(box.key) for box in opening), everything, tables)
+    first = dict.fromkeys(("", *overview.open))
+    shown = dict.fromkeys(("", *overview.open, overview.selection or ""))
+    levels, details = [view.level(key) for key in first], [view.details(key) for key in shown]
+    room = budget - len(pack(Snapshot(overview, tuple(levels), tuple(details), tables, complete=False)))
+    most = _BOXES_OF_HUGE if len(boxes) > _HUGE else len(boxes)
+    ordered = [boxes[index] for index in _upper_first(view, set(first), most)]
+    more_levels = (view.level(box.key) for box in ordered if box.children and box.key not in first)
+    room -= _take(more_levels, levels, int(room * _LEVELS_SHARE), most)
+    known = {node.key for level in levels for node in level.nodes} - shown.keys()
+    _take((view.details(box.key) for box in ordered if box.key in known), details, room, most)
+    return Snapshot(overview, tuple(levels), tuple(details), tables, complete=len(details) == len(boxes))
 
 
 def contrast(diff: Diff, *, budget: int | None) -> Contrast:
@@ -52,7 +60,7 @@ def contrast(diff: Diff, *, budget: int | None) -> Contrast:
     sides, stored = [], []
     for view, at, marks in zip(diff.views, starts, diff.marks(), strict=True):
         taken = snapshot(view, budget=share, at=at)
-        stored.append({details.node.key for details in taken.details})
+        stored.append({node.key for level in taken.levels for node in level.nodes})
         sides.append(Side(taken, tuple(mark for mark in marks.items() if mark[0] in stored[-1])))
     pairs = tuple((left, right) for left, right in diff.pairs() if left in stored[0] and right in stored[1])
     return Contrast(sides[0], sides[1], pairs, differences, diff.divergence)
@@ -63,55 +71,32 @@ def pack(content: Snapshot | Contrast) -> str:
     return base64.b64encode(gzip.compress(msgspec.json.encode(content), _COMPRESSION, mtime=0)).decode("ascii")
 
 
-def _piece(view: View, key: str) -> _Piece:
-    level = view.level(key)
-    return level, [view.details(node.key) for node in level.nodes]
-
-
-def _upper_first(view: View) -> Iterator[str]:
-    """The boxes that can be opened, breadth first, but a repeat's later members only after all the first ones."""
-    queue = [(False, 0, 0)]
-    while queue:
-        later, depth, index = heapq.heappop(queue)
+def _upper_first(view: View, opened: set[str], most: int) -> Iterator[int]:
+    """Some boxes: the first view's, then breadth first, putting off bare operators, later members and later phases."""
+    queue = [(-1, 0, "", 0, False)]
+    while queue and most > 0:
+        _, depth, _, index, later = heapq.heappop(queue)
+        yield index
+        most -= 1
         box = view.tree.boxes[index]
-        yield box.key
         for position, child in enumerate(box.children):
-            if child.children:
-                heapq.heappush(queue, (later or (box.kind == "repeat" and position > 0), depth + 1, child.index))
+            put_off = later or (box.kind == "repeat" and position > 0)
+            delay = -1 if box.key in opened else put_off + (child.kind == "op") + (child.phase != "forward")
+            # Equal labels come together, which packs them into half the bytes.
+            heapq.heappush(queue, (delay, depth + 1, child.label, child.index, put_off))
 
 
-def _that_fit(first: list[_Piece], rest: Iterator[_Piece], room: int, most_boxes: int) -> list[_Piece]:
-    gauge = _Gauge()
-    gauge.add(first)
-    taken: list[_Piece] = []
-    for batch in _batches(rest):
-        if most_boxes <= 0 or gauge.add(batch) > room:
+def _take(parts: Iterator[_Part], taken: list[_Part], room: int, most_boxes: int) -> int:
+    """Adds parts to `taken` while they fit, and gives their packed size.
+
+    Flushing the stream after each batch costs bytes that packing does not, so the size errs on the high side.
+    """
+    stream, compressed, size = zlib.compressobj(_COMPRESSION), 0, 0
+    while most_boxes > 0 and (batch := list(islice(parts, _BATCH))):
+        compressed += len(stream.compress(msgspec.json.encode(batch))) + len(stream.flush(zlib.Z_SYNC_FLUSH))
+        if (packed := math.ceil(compressed * 4 / 3 * 1.01)) > room:
             break
         taken += batch
-        most_boxes -= sum(len(details) for _, details in batch)
-    return taken
-
-
-def _batches(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
-    batch: list[_Piece] = []
-    for piece in pieces:
-        batch.append(piece)
-        if sum(len(details) for _, details in batch) >= _BATCH:
-            yield batch
-            batch = []
-    yield batch
-
-
-class _Gauge:
-    """Measures pieces as they come. Flushing costs bytes that packing does not, so it errs on the high side."""
-
-    def __init__(self) -> None:
-        self._streams = zlib.compressobj(_COMPRESSION), zlib.compressobj(_COMPRESSION)
-        self._size = 0
-
-    def add(self, pieces: list[_Piece]) -> int:
-        """The packed size of all the pieces so far."""
-        parts = [level for level, _ in pieces], [details for _, inside in pieces for details in inside]
-        for stream, part in zip(self._streams, parts, strict=True):
-            self._size += len(stream.compress(msgspec.json.encode(part))) + len(stream.flush(zlib.Z_SYNC_FLUSH))
-        return self._size * 4 // 3 * 101 // 100
+        size = packed
+        most_boxes -= sum(len(part.nodes) if isinstance(part, Level) else 1 for part in batch)
+    return size

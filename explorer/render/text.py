@@ -12,7 +12,7 @@ _MAX_DEPTH = 16
 _MAX_NOTICES = 10
 
 
-def headline(view: View) -> str:
+def headline(view: View, separator: str = "  ") -> str:
     """A trace's name and totals, on one line."""
     root = view.overview().root
     parts = [
@@ -23,7 +23,7 @@ def headline(view: View) -> str:
         root.saved_bytes and f"{bytes_text(root.saved_bytes)} saved for backward",
         root.seconds and seconds_text(root.seconds),
     ]
-    return "  ".join(part for part in parts if part)
+    return separator.join(part for part in parts if part)
 
 
 def summary(view: View) -> str:

@@ -32,6 +32,8 @@ class Inspector:
         self._tree, self._wiring, self._parameters = tree, wiring, parameters
         self._states = {tensor for state in graph.states for tensor in state.values}
         self._capture_of = {capture.value: index for index, capture in enumerate(graph.captures)}
+        self._texts: dict[int, tuple[str, str]] = {}  # each tensor's name and MetaInfo
+        self._state_rows: dict[int, Tensor] = {}
         self._operands: dict[int, list[Operand]] = {}
         for operand in operands(graph):
             self._operands.setdefault(operand.op, []).append(operand)
@@ -45,7 +47,7 @@ class Inspector:
                 omitted.append((field, len(items) - MAX_LISTED))
             return tuple(describe(item) for item in items[:MAX_LISTED])
 
-        graph, wires = self._graph, self._wiring.wires_inside(box)
+        wires = self._wiring.wires_inside(box)
         ops = [inner.op for inner in self._tree.inside(box) if inner.op is not None]
         kept, not_needed = self._for_backward(ops)
         return Details(
@@ -54,7 +56,7 @@ class Inspector:
             self._tree.module_of(box),
             inputs=listed("inputs", self._inputs(box, wires), lambda wire: self._input(box, wire)),
             outputs=listed("outputs", self._outputs(box, ops), lambda tensor: self._output(box, tensor)),
-            parameters=listed("parameters", [graph.states[at] for at in self._parameters.of(box)], self._state),
+            parameters=listed("parameters", list(self._parameters.of(box)), self._state_row),
             captures=listed("captures", self._captures(box, wires), self._capture),
             kept=listed("kept", kept, self._operand),
             not_needed=listed("not_needed", not_needed, self._operand),
@@ -67,11 +69,16 @@ class Inspector:
 
     def _tensor(self, tensor: int, name: str | None = None, links: tuple[Link, ...] = (), note: str = "") -> Tensor:
         value = self._graph.values[tensor]
-        name = name or self._wiring.name(tensor)
-        return Tensor(tensor, name, meta_text(value), value.role, value.nbytes, value.stats, links, note)
+        if tensor not in self._texts:
+            self._texts[tensor] = self._wiring.name(tensor), meta_text(value)
+        own_name, meta = self._texts[tensor]
+        return Tensor(tensor, name or own_name, meta, value.role, value.nbytes, value.stats, links, note)
 
     def _inputs(self, box: Box, wires: list[Wire]) -> list[Wire]:
         """One wire for each tensor that comes in, a module's arguments first. Its parameters are listed apart."""
+        if box.kind == "root":
+            inputs = (inner for inner in self._tree.boxes if inner.kind == "input")
+            return [Wire(inner, box, inner.value, "data") for inner in inputs if inner.value is not None]
         coming: dict[int, Wire] = {}
         if box.call is not None and box.phase == "forward":
             given = (tensor for tensor in self._graph.calls[box.call].inputs if tensor is not None)
@@ -80,14 +87,7 @@ class Inspector:
             outside = wire.source is None or not box.holds(wire.source)
             if outside and (wire.tensor not in self._states or box.kind == "op"):
                 coming.setdefault(wire.tensor, wire)
-        if box.kind == "root":
-            return [
-                Wire(inner, box, inner.value, "data") for inner in self._terminals("input") if inner.value is not None
-            ]
         return sorted(coming.values(), key=lambda wire: wire.kind == "saved")
-
-    def _terminals(self, kind: str) -> list[Box]:
-        return [box for box in self._tree.boxes if box.kind == kind]
 
     def _input(self, box: Box, wire: Wire) -> Tensor:
         links = () if wire.source is None else (_link(_seen_from(box, wire.source)),)
@@ -122,6 +122,11 @@ class Inspector:
                     break
         return self._tensor(tensor, links=tuple(map(_link, links)))
 
+    def _state_row(self, index: int) -> Tensor:
+        if index not in self._state_rows:
+            self._state_rows[index] = self._state(self._graph.states[index])
+        return self._state_rows[index]
+
     def _state(self, state: State) -> Tensor:
         """A parameter or buffer, with links to where its gradient was made and where it was last updated."""
         makers = self._wiring.makers
@@ -153,15 +158,15 @@ class Inspector:
 
     def _for_backward(self, ops: list[int]) -> tuple[list[Operand], list[Operand]]:
         """What backward keeps, largest first, and the operands that none of these operators' gradients read."""
-        found = [operand for op in ops for operand in self._operands.get(op, ()) if operand.value is not None]
+        telling = [op for op in ops if not self._graph.ops[op].view] or ops  # that a view needs nothing is no news
+        found = [operand for op in telling for operand in self._operands.get(op, ())]
         kept = {operand.value: operand for operand in found if operand.saved}
         spare = {operand.value: operand for operand in found if operand.needed is False and operand.value not in kept}
         by_size = sorted(kept.values(), key=lambda operand: -(operand.nbytes or 0))
         return by_size, list(spare.values())
 
     def _operand(self, operand: Operand) -> Tensor:
-        assert operand.value is not None
-        name = f"{operand.argument} of {short_op(self._graph.ops[operand.op].name)}"
+        name = f"{operand.argument} of {short_op(operand.name)}"
         return self._tensor(operand.value, name, note=operand.reason)
 
     def _attributes(self, box: Box) -> tuple[tuple[str, str], ...]:

@@ -19,8 +19,9 @@ class Directory:
     def modules(self) -> dict[str, Box]:
         """The box of each module's first call. One that ran no operator is found in the box around it."""
         found: dict[str, Box] = {}
-        for index, call in enumerate(self._tree.graph.calls):
-            if call.kind == "module" and call.module:
+        calls = [(index, call) for index, call in enumerate(self._tree.graph.calls) if call.kind == "module"]
+        for index, call in sorted(calls, key=lambda entry: entry[1].method is not None):
+            if call.module:
                 found.setdefault(call.module, self._tree.of_call[index])
         containers: dict[str, Box] = {}  # a ModuleList is never called, so the box around its members stands for it
         for path, box in found.items():

@@ -12,6 +12,7 @@ from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Call, Gap, Graph
 
 _FEW = 6  # a statement with no more children than this is not worth a box, nor are they worth folding as plumbing
+_MAX_DEPTH = 32  # deeper calls are laid side by side, so that a runaway recursion costs no more than a loop
 _MAX_INPUTS = 8
 _MAX_OUTPUTS = 4
 _NUMBER = re.compile(r"\d+")
@@ -64,6 +65,9 @@ class _Builder:
         self._plumbing = Plumbing(graph)
         self._children: list[list[Box]] = [[] for _ in graph.calls]
         self._hidden: list[list[int]] = [[] for _ in graph.calls]
+        self._depths = [0]
+        for call in graph.calls[1:]:
+            self._depths.append(self._depths[call.parent or 0] + 1)
         self._failed_calls = set(enclosing_calls(graph, graph.failure.call)) if graph.failure else set()
         # Without a failing operator, the call itself has to be there to be pointed at.
         self._blamed = graph.failure.call if graph.failure and graph.failure.op is None else None
@@ -113,13 +117,26 @@ class _Builder:
         """Hands a call's box, or else its contents, to its parent."""
         call, children = self._graph.calls[index], self._children[index]
         parent = call.parent or 0
-        if len(children) > 1:
+        too_deep = self._depths[index] > _MAX_DEPTH and any(child.kind != "op" for child in children)
+        if len(children) > 1 and not too_deep:
             children = self._arrange(call, children)
-        if index != self._blamed and (not children or (call.kind == "statement" and len(children) <= _FEW)):
+        if index == self._blamed:
+            self._children[parent].append(self._box(index, split_into_ranges(children)))
+        elif too_deep or not children or (len(children) <= _FEW and self._is_wrapper(call, children)):
             self._children[parent] += children
             self._hidden[parent] += self._hidden[index]
         else:
             self._children[parent].append(self._box(index, children))
+
+    def _is_wrapper(self, call: Call, children: list[Box]) -> bool:
+        """A statement, or a helper function that would only hide a module's parts from it."""
+        if call.kind != "call":
+            return call.kind == "statement"
+        calls = self._graph.calls
+        own = call if call.forward_call is None else calls[call.forward_call]
+        # A checkpoint, which has inputs, changes what is kept, and `backward` begins a phase.
+        is_plain = own.module is not None and not own.inputs and own.phase == calls[own.parent or 0].phase
+        return is_plain and any(child.kind == "module" for child in children)
 
     def _arrange(self, call: Call, children: list[Box]) -> list[Box]:
         children.sort(key=attrgetter("moment"))
@@ -147,7 +164,9 @@ class _Builder:
             return clip(call.name, 48), "autograd.Function" if call.kind == "function" else ""
         around = self._graph.calls[call.parent or 0].module
         label = call.module.removeprefix(f"{around}.") if around else call.module
-        return label, "" if label == call.name else call.name
+        if call.method is not None:
+            return f"{label}.{call.method}", ""
+        return label, "" if label.strip("<>") == call.name else call.name
 
 
 def _says_nothing_more(box: Box, only_child: Box) -> bool:

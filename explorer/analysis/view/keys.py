@@ -3,6 +3,7 @@
 | box | key |
 |---|---|
 | a module's first forward call, and its second | `model.h.3`, `model.h.3#2` |
+| another of its methods | `model.generate` |
 | its backward | `model.h.3@backward` |
 | an input | `batch` |
 | another call or an operator | `model.h.3/F.gelu`, under the key of the call around it |
@@ -29,7 +30,8 @@ def assign_keys(graph: Graph, boxes: list[Box]) -> dict[str, Box]:
 
     for box in boxes:
         if box.kind == "module" and box.call is not None:
-            path = graph.calls[box.call].module or box.label
+            call = graph.calls[box.call]
+            path = ".".join(filter(None, (call.module or box.label, call.method)))
             claim(box, path if box.phase == "forward" else f"{path}@{box.phase}")
     prefixes = [""] * len(boxes)
     for box in boxes:

@@ -61,7 +61,7 @@ class Nodes:
             len(box.children),
             box.phase,
             ops=self._ops[box.end] - self._ops[box.index],
-            parameters=self.parameters.count(box),
+            parameters=0 if box.phase == "backward" else self.parameters.count(box),
             flops=None if flops is None else int(flops),
             seconds=self._seconds.of(box),
             saved_bytes=None if self._saved is None else int(self._saved.of(box) or 0),
@@ -110,7 +110,8 @@ class Parameters:
         """All that a module owns, whether used or not; for any other box, those that it used."""
         if box.kind == "root":
             return range(len(self._graph.states))
-        path = self._graph.calls[box.call].module if box.kind == "module" and box.call is not None else None
+        call = self._graph.calls[box.call or 0]
+        path = call.module if box.kind == "module" and call.method is None else None
         return self._under.get(path or "") or dict.fromkeys(self._used[self._starts[box.index] : self._starts[box.end]])
 
     def count(self, box: Box) -> int:

@@ -3,6 +3,8 @@
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.wiring import user_level
 
+_TELLING = 4  # a block with fewer parts says little until one of them is open too
+_MOST = 0.8
 _MAX_SHOWN = 28  # boxes; about what stays readable in a notebook's output
 
 
@@ -15,20 +17,29 @@ def problem_view(problem: Box) -> tuple[list[Box], Box]:
 def main_view(root: Box) -> tuple[list[Box], Box | None]:
     """The boxes to open, outermost first, and the repeated block among them if there is one."""
     opened: list[Box] = []
+    block: Box | None = None
     box, shown = root, len(root.children)
     while (inner := _main_child(box)) is not None:
         # An open repeat shows one member, so it is only worth opening together with that member.
         path = [inner]
         while path[-1].kind == "repeat":
             path.append(path[-1].children[0])
-        box = path[-1]
+        around, box = box, path[-1]
         shown += len(box.children) - 1
         if box.is_primitive or box.kind in ("range", "plumbing") or (opened and shown > _MAX_SHOWN):
             break
+        if len(path) > 1 and _holds_layers(path[-2]):
+            block = inner
+        elif block is not None and not _hides_layers(block, around, box):
+            break
         opened += path
-        if len(path) > 1 and _holds_layers(path[-2]) and not any(child.kind == "repeat" for child in box.children):
-            return opened, inner
-    return opened, None
+    return opened, block
+
+
+def _hides_layers(block: Box, around: Box, part: Box) -> bool:
+    """Whether a block is little more than a wrapper around this part, as a residual connection is."""
+    is_most = around.parent is block and part.size > _MOST * around.size
+    return is_most and len(around.children) < _TELLING and any(child.kind == "module" for child in part.children)
 
 
 def _holds_layers(repeat: Box) -> bool:

@@ -1,5 +1,6 @@
 """Folds work that moves no real data: chains of views, and the building of masks and indices."""
 
+from collections.abc import Iterator
 from itertools import groupby
 
 from explorer.analysis.view.box import Box, enclose
@@ -11,62 +12,71 @@ _INDEX_DTYPES = frozenset({"bool", "int32", "int64"})
 _RESHAPING = frozenset({"clone", "_unsafe_view", "contiguous"})
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "exponential")
 
+# What an operator does, as bits that add up over a call.
+_CARRIES_DATA, _COMPUTES, _TOUCHES_INDICES = 1, 2, 4
+_REAL_WORK = _CARRIES_DATA | _COMPUTES
+
 
 class Plumbing:
-    """Knows which of a graph's operators are plumbing."""
+    """Knows which of a graph's operators and calls are plumbing. A module's `forward` never is."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._carries_data: list[bool] = []
-        is_data = [value.producer is None and _is_data_from_outside(value) for value in graph.values]
-        for op in graph.ops:
-            carries = any(is_data[tensor] for tensor in op.inputs) or _makes_data(graph, op)
-            self._carries_data.append(carries)
-            if carries:
-                for tensor in op.outputs:
-                    is_data[tensor] = not _is_index(graph.values[tensor])
+        self._of_op = list(_doings(graph))
+        self._of_call = [0 if call.kind == "call" or call.method else _REAL_WORK for call in graph.calls]
+        for op, does in zip(graph.ops, self._of_op, strict=True):
+            self._of_call[op.call] |= 0 if op.internal else does
+        for index in range(len(graph.calls) - 1, 0, -1):
+            self._of_call[graph.calls[index].parent or 0] |= self._of_call[index]
 
     def fold(self, boxes: list[Box]) -> list[Box]:
         """The siblings with runs of plumbing enclosed. Only neighbours are, so folding makes no cycle."""
         folded: list[Box] = []
-        for idle, members in groupby(boxes, self._is_idle):
+        for busy, members in groupby(boxes, lambda box: self._does(box) & _CARRIES_DATA):
             run = list(members)
-            if idle and 1 < len(run) < len(boxes) and any(map(self._touches_indices, run)):
+            if not busy and len(run) > 1 and any(self._does(box) & _TOUCHES_INDICES for box in run):
                 folded.append(enclose("plumbing", "masks, indices", run, plural(sum(box.size for box in run), "op")))
             else:
                 folded += self._fold_views(run)
         return boxes if len(folded) == 1 else folded
 
+    def _does(self, box: Box) -> int:
+        if box.call is not None and box.size:
+            return self._of_call[box.call]
+        return _REAL_WORK if box.op is None else self._of_op[box.op]
+
     def _fold_views(self, boxes: list[Box]) -> list[Box]:
         chains: list[list[Box]] = []
         made: set[int] = set()  # by the last box, if that was a view
         for box in boxes:
-            ops = [self._graph.ops[op] for op in _ops_of_call(box)]
-            is_view = all(op.view or short_op(op.name) in _RESHAPING for op in ops)
-            if ops and is_view and not made.isdisjoint(ops[0].inputs):
+            is_view = not self._does(box) & _COMPUTES
+            if is_view and not made.isdisjoint(self._outer_op(box, 0).inputs):
                 chains[-1].append(box)
             else:
                 chains.append([box])
-            made = set(ops[-1].outputs) if ops and is_view else set()
+            made = set(self._outer_op(box, -1).outputs) if is_view else set()
         return [chain[0] if len(chain) == 1 else _view_chain(chain) for chain in chains]
 
-    def _is_idle(self, box: Box) -> bool:
-        ops = _ops_of_call(box)
-        return bool(ops) and not any(self._carries_data[op] for op in ops)
-
-    def _touches_indices(self, box: Box) -> bool:
-        ops = (self._graph.ops[op] for op in _ops_of_call(box))
-        return any(_is_index(self._graph.values[tensor]) for op in ops for tensor in (*op.inputs, *op.outputs))
+    def _outer_op(self, box: Box, end: int) -> Op:
+        while box.children:
+            box = box.children[end]
+        return Op("", 0) if box.op is None else self._graph.ops[box.op]
 
 
-def _ops_of_call(box: Box) -> list[int]:
-    """The operators of a plain call. Modules and the like have none here, since they are never plumbing."""
-    if box.kind not in ("op", "call"):
-        return []
-    if box.op is not None:
-        return [box.op]
-    ops = [child.op for child in box.children if child.op is not None and child.kind == "op"]
-    return ops if len(ops) == len(box.children) else []
+def _doings(graph: Graph) -> Iterator[int]:
+    """Data is what descends from a floating-point input, a parameter or a random draw, until it becomes an index."""
+    indices = {tensor for tensor, value in enumerate(graph.values) if _is_index(value)}
+    data = {tensor for tensor, value in enumerate(graph.values) if _is_data_itself(value)} - indices
+    for op in graph.ops:
+        name = short_op(op.name)
+        does = 0 if op.view or name in _RESHAPING else _COMPUTES
+        is_update = op.phase in ("backward", "optimizer")
+        if is_update or not (data.isdisjoint(op.inputs) and data.isdisjoint(op.outputs)) or name.startswith(_RANDOM):
+            data.update([tensor for tensor in op.outputs if tensor not in indices])
+            does |= _CARRIES_DATA
+        elif not (indices.isdisjoint(op.inputs) and indices.isdisjoint(op.outputs)):
+            does |= _TOUCHES_INDICES
+        yield does
 
 
 def _view_chain(chain: list[Box]) -> Box:
@@ -78,11 +88,6 @@ def _is_index(value: Value) -> bool:
     return value.dtype in _INDEX_DTYPES or not is_tensor
 
 
-def _is_data_from_outside(value: Value) -> bool:
-    return value.role not in ("buffer", "constant", "python") and not _is_index(value)
-
-
-def _makes_data(graph: Graph, op: Op) -> bool:
-    if op.phase in ("backward", "optimizer") or short_op(op.name).startswith(_RANDOM):
-        return True
-    return any(graph.values[tensor].stop_gradient is False for tensor in op.outputs)
+def _is_data_itself(value: Value) -> bool:
+    from_outside = value.producer is None and value.role not in ("buffer", "constant", "python")
+    return from_outside or value.stop_gradient is False

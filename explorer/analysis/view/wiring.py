@@ -1,10 +1,10 @@
 """Which leaf hands which tensor to which."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
-from explorer.analysis.view.wording import short_op
 from explorer.graph.flow import EdgeKind, uses
 
 
@@ -25,8 +25,6 @@ class Wiring:
         graph = tree.graph
         self._tree = tree
         self._variables = {tensor: name for name, tensor in reversed(graph.variables)}
-        self._captures = {capture.value: capture.name for capture in graph.captures}
-        self._gradients = {state.gradient: f"{state.name}.grad" for state in graph.states}
         self._originals: dict[int, int] = {}
         for op in graph.ops:
             if op.internal and op.inputs:
@@ -85,18 +83,22 @@ class Wiring:
         return self._variables.get(tensor)
 
     def name(self, tensor: int) -> str:
-        """The user's name for a tensor, or else the label of the call that made it."""
-        value = self._tree.graph.values[tensor]
-        name = self._variables.get(tensor) or value.name or self._captures.get(tensor) or self._gradients.get(tensor)
-        if name:
+        """The user's name for a tensor, or else the label of the module that returned it or the call that made it."""
+        value, maker = self._tree.graph.values[tensor], self.makers[tensor]
+        if name := self._variables.get(tensor) or value.name or self._names.get(tensor):
             return name
-        maker = self.makers[tensor]
-        if maker is None:
-            return value.role
-        call = user_level(maker)
-        if call.phase == "forward" or value.producer is None:
-            return call.label
-        return short_op(self._tree.graph.ops[value.producer].name)
+        return value.role if maker is None or value.role == "gradient" else user_level(maker).label
+
+    @cached_property
+    def _names(self) -> dict[int | None, str]:
+        graph = self._tree.graph
+        modules = ((box, graph.calls[box.call]) for box in self._tree.boxes if box.kind == "module" and box.call)
+        names = {tensor: box.label for box, call in modules for tensor in call.outputs}  # the innermost wins
+        names.update((capture.value, capture.name) for capture in graph.captures)
+        for state in graph.states:
+            if state.gradient is not None:
+                names[self.original(state.gradient)] = f"{state.name}.grad"
+        return names
 
 
 def user_level(box: Box) -> Box:
