@@ -81,6 +81,12 @@ class Server:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
             return json.loads(response.read() or "null")
 
+    def enable_extension(self, enabled):
+        """Does what `jupyter labextension enable` or `disable` does. It holds from the next page load."""
+        path = self.root.with_name("config") / "labconfig" / "page_config.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"disabledExtensions": {EXTENSION: not enabled}}))
+
     def stop_kernels(self):
         for session in self.call("GET", "sessions"):
             self.call("DELETE", f"sessions/{session['id']}")
@@ -105,8 +111,7 @@ class Notebook:
         self.page, self.server, self.name = page, server, name
         self.path = server.root / name
         self.cells = page.locator(".jp-NotebookPanel .jp-Cell")
-        if not extension:
-            page.route(lambda url: url.partition("?")[0].endswith(name) and "/api/" not in url, _without_extension)
+        server.enable_extension(extension)
         place = f"lab/workspaces/w{secrets.token_hex(3)}/tree" if app == "lab" else "notebooks"
         page.goto(f"{server.url}/{place}/{name}?token={server.token}")
         self.wait(kernel=kernel)
@@ -167,13 +172,3 @@ class Notebook:
         view = self.cells.nth(index).locator(f'[data-explorer="{state}"]')
         view.first.scroll_into_view_if_needed()
         return view
-
-
-def _without_extension(route):
-    """Serves the page as if the extension were not installed."""
-    response = route.fetch()
-    before, opening, rest = response.text().partition('<script id="jupyter-config-data" type="application/json">')
-    text, closing, after = rest.partition("</script>")
-    config = json.loads(text)
-    config["federated_extensions"] = [entry for entry in config["federated_extensions"] if entry["name"] != EXTENSION]
-    route.fulfill(response=response, body=before + opening + json.dumps(config) + closing + after)

@@ -28,7 +28,7 @@ const files: IRenderMime.IExtension = {
       extensions: [".explorer.json"],
       mimeTypes: [MIME_TYPE],
       fileFormat: "text",
-      icon,
+      icon: icon.name, // JupyterLab cannot start unless this whole record can be turned into JSON
     },
   ],
   documentWidgetFactoryOptions: {

@@ -3,6 +3,7 @@
 from playwright.sync_api import expect
 
 from tests.browser.jupyter.scenes import SETUP, TRACE, box, check_navigation, click, inspector, toggle
+from tests.browser.lab import EXTENSION
 
 
 def test_a_traced_cell_shows_shapes_captures_and_values(open_notebook):
@@ -102,7 +103,9 @@ def test_navigation_goes_on_while_the_kernel_is_busy_and_after_it_is_gone(open_n
 
 def test_without_the_extension_the_kernel_sends_the_viewer_once(open_notebook, page):
     large = []
-    page.on("websocket", lambda socket: socket.on("framereceived", lambda data: len(data) > 500_000 and large.append(1)))
+    page.on(
+        "websocket", lambda socket: socket.on("framereceived", lambda data: len(data) > 500_000 and large.append(1))
+    )
     notebook = open_notebook(SETUP, TRACE, "%trace model(batch);", extension=False)
     notebook.run(0, 1, 2)
     expect(page.locator('[data-id="explorer-sidebar"]')).to_have_count(0)
@@ -112,8 +115,11 @@ def test_without_the_extension_the_kernel_sends_the_viewer_once(open_notebook, p
     assert len(large) == 1
 
 
-def test_notebook_7(open_notebook):
+def test_notebook_7(open_notebook, problems):
     notebook = open_notebook(SETUP, TRACE, app="notebook")
-    notebook.run(0, 1)
+    notebook.run(0)
+    # Notebook 7.7 logs errors of its own as it starts, also with our extension disabled.
+    problems[:] = [problem for problem in problems if EXTENSION in problem or "notebook_core" not in problem]
+    notebook.run(1)
     check_navigation(notebook.view(1))
     notebook.until("step.selection", "model.0.0")

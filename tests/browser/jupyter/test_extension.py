@@ -1,0 +1,110 @@
+"""What the JupyterLab extension adds around a view."""
+
+import torch
+from playwright.sync_api import expect
+
+import explorer
+from tests.browser.jupyter.scenes import SETUP, TRACE, box, check_navigation, click, inspector
+
+
+def cursor(page):
+    return page.evaluate(
+        "[notebook.content.activeCellIndex, notebook.content.activeCell.editor.getCursorPosition().line]"
+    )
+
+
+def test_the_side_panel_tabs_and_jumps(open_notebook, page):
+    notebook = open_notebook(SETUP, "batch = torch.ones(4, 8)", TRACE, "%explore model")
+    page.locator('.lm-TabBar-tab[data-id="explorer-sidebar"]').click()
+    panel = page.get_by_role("region", name="Torch Explorer")
+    expect(panel).to_contain_text("none yet")
+    notebook.run(0, 1, 2, 3)
+    expect(panel.get_by_role("listitem")).to_contain_text(["trace · cell 3 · live", "model · cell 4 · live"])
+
+    view = notebook.view(2)
+    click(view, "model.0.0")
+    expect(panel.locator('[aria-current="true"]')).to_contain_text("float32[4, 24]")
+    inspector(view).get_by_role("button", name="cell 3, line 2").click()
+    expect(notebook.cells.nth(2).locator(".cm-content")).to_be_focused()
+    assert cursor(page) == [2, 1]
+
+    notebook.run(1)  # the capture's cell now has another number
+    inspector(view).get_by_label("Captures").get_by_role("button", name="cell 2").click()
+    expect(notebook.cells.nth(1).locator(".cm-content")).to_be_focused()
+
+    view.get_by_label("Open in a tab").click()
+    tab = page.locator('[id^="explorer-tab"] [data-explorer="live"]')
+    expect(inspector(tab)).to_contain_text("model.0.0.weight")
+    expect(notebook.cells.nth(2)).to_be_visible()
+    notebook.ask("step.show('model.3')")
+    expect(inspector(tab)).to_contain_text("float32[4, 5]")
+
+    notebook.ask("globals().update(batch=torch.ones(7, 8))")
+    notebook.run(2)
+    expect(box(tab, "batch")).to_contain_text("[7, 8]")
+    page.locator(".lm-DockPanel-tabBar .lm-TabBar-tab", has_text="step").locator(".lm-TabBar-tabCloseIcon").click()
+    expect(page.locator('[id^="explorer-tab"]')).to_have_count(0)
+
+
+def test_trace_this_cell_from_the_toolbar_and_the_palette(open_notebook, page):
+    notebook = open_notebook("import torch\nx = torch.ones(2, 3)", "y = x.exp()", "z = y.sum()")
+    notebook.run(0)
+    notebook.activate(1)
+    notebook.cells.nth(1).get_by_title("Trace this cell").first.click()
+    expect(box(notebook.view(2), "y")).to_contain_text("[2, 3]")
+
+    notebook.activate(3)
+    notebook.command("apputils:activate-command-palette")
+    page.keyboard.type("Trace this cell")
+    page.locator(".lm-CommandPalette-item", has_text="Trace this cell").click()
+    expect(box(notebook.view(3), "z")).to_be_visible()
+    sources = page.evaluate("[...notebook.model.cells].slice(1).map((cell) => cell.sharedModel.getSource())")
+    assert sources == ["%load_ext explorer", "%%trace\ny = x.exp()", "%%trace\nz = y.sum()"]
+
+
+def test_a_saved_file_opens_from_the_file_browser_without_a_kernel(server, page):
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(8, 24), torch.nn.Linear(24, 8))
+
+    model, batch = torch.nn.Sequential(block(), block(), block()), torch.ones(4, 8)
+    with explorer.trace() as step:
+        model(batch)
+    folder = server.root / "files"
+    folder.mkdir()
+    step.save(folder / "step.explorer.json")
+    (folder / "cut.explorer.json").write_text((folder / "step.explorer.json").read_text()[:500])
+    (folder / "other.json").write_text('{"plain": 1}')
+    server.enable_extension(True)
+    page.goto(f"{server.url}/lab/workspaces/files/tree/files?token={server.token}")
+
+    def open_file(name):
+        page.locator(".jp-DirListing-item", has_text=name).dblclick()
+
+    open_file("step.explorer.json")
+    check_navigation(page.locator('[data-explorer="saved"]'))
+    open_file("cut.explorer.json")
+    expect(page.get_by_role("alert").filter(has_text="cut short")).to_be_visible()
+    open_file("other.json")
+    expect(page.locator(".jp-RenderedJSON")).to_contain_text("plain")
+    assert server.call("GET", "kernels") == []
+
+
+def test_a_model_refreshes_after_each_cell_and_a_comparison_is_drawn(open_notebook):
+    compare = """
+with explorer.trace() as before:
+    model(batch)
+model.insert(3, nn.Tanh())
+with explorer.trace() as after:
+    model(batch)
+explorer.compare(before, after).show()
+"""
+    notebook = open_notebook(SETUP, "%explore model", compare, "model.double();")
+    notebook.run(0, 1, 2)
+    comparison = notebook.cells.nth(2).locator("[data-explorer]").first
+    expect(comparison.locator("[data-node]", has_text="Tanh")).to_have_count(1)
+    expect(box(comparison, "batch")).to_have_count(2)
+
+    tables = notebook.view(1)
+    expect(tables).to_contain_text("float32")
+    notebook.run(3)
+    expect(tables).to_contain_text("float64")

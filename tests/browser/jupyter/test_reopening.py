@@ -1,0 +1,76 @@
+"""A saved notebook, opened again in each state that its kernel can be in."""
+
+import shutil
+from pathlib import Path
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from explorer.widget.base import MIME_TYPE
+from tests.browser.jupyter.scenes import SETUP, TRACE, box, check_navigation, inspector
+from tests.browser.lab import Notebook
+
+# Written by release 0.1, with its widgets' state. Never write it again: add a file for each new version of the output.
+FIRST_RELEASE = Path(__file__).with_name("fixtures") / "output-1.ipynb"
+
+
+def is_trusted(page):
+    return page.evaluate("[...notebook.model.cells].every((cell) => cell.trusted)")
+
+
+def test_live_again_on_its_own_kernel_and_saved_on_a_fresh_one(open_notebook, server, page):
+    notebook = open_notebook(SETUP, TRACE)
+    notebook.run(0, 1)
+    notebook.view(1)
+    notebook.save()
+
+    page.reload()
+    notebook.wait()
+    check_navigation(notebook.view(1))
+    notebook.until("step.selection", "model.0.0")
+
+    notebook.save()
+    notebook.command("application:close")
+    expect(notebook.cells).to_have_count(0)
+    page.wait_for_timeout(1500)  # longer than the extension waits before it frees an unseen trace
+    notebook.command("docmanager:open", path=notebook.name)
+    notebook.wait()
+    expect(inspector(notebook.view(1))).to_contain_text("model.0.0.weight")
+
+    page.goto("about:blank")
+    server.stop_kernels()
+    notebook = Notebook(page, server, notebook.name)
+    assert is_trusted(page)
+    check_navigation(notebook.view(1, "saved"))
+
+
+@pytest.fixture
+def first_release(server, page, request):
+    yield Path(shutil.copy(FIRST_RELEASE, server.root / f"{request.node.name[:30]}.ipynb"))
+    page.close()
+    server.stop_kernels()
+
+
+def test_an_untrusted_notebook_of_the_first_release_is_interactive(first_release, server, page):
+    notebook = Notebook(page, server, first_release.name)
+    assert not is_trusted(page)
+    check_navigation(notebook.view(1, "saved"))
+    expect(notebook.view(2, "saved")).to_contain_text("0.0.weight")
+    expect(box(notebook.view(3, "saved").first, "batch")).to_have_count(2)
+    expect(page.locator('[data-explorer="live"]')).to_have_count(0)
+
+
+def test_without_a_kernel_and_beside_outputs_that_cannot_be_read(first_release, server, page):
+    content = nbformat.read(first_release, 4)
+    del content.metadata["kernelspec"], content.metadata["language_info"]
+    content.cells[2].outputs[0].data[MIME_TYPE]["version"] = 99
+    content.cells[3].outputs[0].data[MIME_TYPE]["packed"] = "damaged"
+    nbformat.write(content, first_release)
+    notebook = Notebook(page, server, first_release.name, kernel=False)
+    page.locator(".jp-Dialog .jp-mod-reject").click()
+
+    check_navigation(notebook.view(1, "saved"))
+    expect(notebook.cells.nth(2).get_by_role("alert")).to_contain_text("newer")
+    expect(notebook.cells.nth(3).get_by_role("alert")).to_contain_text("damaged")
+    assert server.call("GET", "kernels") == []
