@@ -40,6 +40,7 @@ class Scope(NamedTuple):
     kind: CallKind
     name: str
     module: str | None = None
+    method: str | None = None
 
 
 def refs(argument: Any) -> Iterator[Ref]:
@@ -82,6 +83,11 @@ class Builder:
         self._writers: dict[int, list[int]] = {}  # by storage
         self._newer: dict[int, int] = {}
 
+    @property
+    def module(self) -> str:
+        """The path of the innermost module call that is open."""
+        return self._calls[self._open[-1][1]].module or ""
+
     def outside(self, value: Value, name: str, role: Role) -> Ref:
         """Add an input or a constant."""
         index = self._add(replace(value, name=name, role=role))
@@ -120,10 +126,12 @@ class Builder:
         del self._open[depth:]
 
     @contextlib.contextmanager
-    def box(self, kind: CallKind, name: str, frames: Frames, module: str | None = None) -> Iterator[None]:
+    def box(
+        self, kind: CallKind, name: str, frames: Frames, module: str | None = None, method: str | None = None
+    ) -> Iterator[None]:
         """A call inside the present one, which stays open until the block ends."""
         floor, depth = self._floor, len(self._open)
-        self._push(Scope(object(), kind, name, module), frames)
+        self._push(Scope(object(), kind, name, module, method), frames)
         self._floor = depth + 1
         yield
         self._floor = floor
@@ -149,6 +157,8 @@ class Builder:
         ]
         unreturned = [self._current(value) for value in written if value not in self._newer]
         outputs = [value for values in made for value in values]
+        around, view = self._calls[self._open[-1][1]].site, bool(shared) and not written
+        read, returned = [self._values[v] for _, v in operands], [self._values[v] for v in outputs]
         self._ops.append(
             Op(
                 name,
@@ -160,10 +170,10 @@ class Builder:
                 writes=tuple(written),
                 attributes=tuple((key, repr(arg)[:_TEXT_LIMIT]) for key, arg in arguments if _has_constant(arg)),
                 grad_mode=self.grad_mode,
-                site=self._site(frames.innermost),
-                user_site=self._site(frames.user),
-                view=bool(shared) and not written,
-                flops=flops.count(name, [self._values[v] for _, v in operands], [self._values[v] for v in outputs]),
+                site=self._site(frames.innermost) if frames.innermost else around,
+                user_site=self._site(frames.user) if frames.user else around,
+                view=view,
+                flops=0 if view else flops.count(name, read, returned, dict(arguments)),
             )
         )
         return [[Ref(value) for value in values] for values in made]
@@ -191,7 +201,8 @@ class Builder:
         parent = self._open[-1][1]
         module = scope.module or self._calls[parent].module
         self._open.append((scope, len(self._calls)))
-        self._calls.append(Call(scope.kind, scope.name, parent, len(self._ops), module, site=self._site(frames.user)))
+        site = self._site(frames.user) if frames.user else self._calls[parent].site
+        self._calls.append(Call(scope.kind, scope.name, parent, len(self._ops), module, site=site, method=scope.method))
 
     def _site(self, site: Site | None) -> int | None:
         return None if site is None else self._sites.setdefault(site, len(self._sites))

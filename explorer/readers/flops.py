@@ -3,7 +3,7 @@
 Programs hold composites such as `linear`, which that counter only ever sees decomposed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 from explorer.graph.model import Value
@@ -31,17 +31,19 @@ def _attention(inputs: list[Sizes], output: Sizes) -> int:
 _FORMULAS = {
     **dict.fromkeys(("linear", "matmul", "mm", "bmm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm"), _product(1)),
-    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "convolution", "_convolution"), _convolution),
     **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), _transposed_convolution),
     "scaled_dot_product_attention": _attention,
 }
 
 
-def count(name: str, inputs: Sequence[Value], outputs: Sequence[Value]) -> int | None:
+def count(name: str, inputs: Sequence[Value], outputs: Sequence[Value], arguments: Mapping[str, object]) -> int | None:
     """The FLOPs of an operator, or None if it has no formula or a size is not a number."""
     formula = _FORMULAS.get(name.removeprefix("aten.").partition(".")[0])
     if formula is None:
         return None
+    if arguments.get("transposed"):
+        formula = _transposed_convolution
     values = [*inputs, *outputs[:1]]
     sizes = [tuple(size for size in value.shape or () if isinstance(size, int)) for value in values]
     if any(known != value.shape for known, value in zip(sizes, values, strict=True)):

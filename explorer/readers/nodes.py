@@ -51,8 +51,8 @@ def add(builder: Builder, node: Node) -> list[list[Any]]:
     scopes = [Scope(key, "module", kind.rpartition(".")[2], path) for key, path, kind in modules]
     graphs = [argument for _, argument in node.arguments if isinstance(argument, Subgraph)]
     if not graphs or (node.op not in _CONTROL_FLOW and node.op not in _WRAPPERS):
-        if len(node.torch_fn) == 2 and not (modules and modules[-1][2].startswith("torch.nn.modules.")):
-            scopes.append(Scope(node.torch_fn[0], "call", node.torch_fn[1].rpartition(".")[2]))
+        if not (modules and modules[-1][2].startswith("torch.nn.modules.")):
+            scopes.append(_written_call(node))
         builder.within(scopes, frames)
         return builder.op(node.op, node.arguments, node.results, frames, schema(node.op))
     builder.within(scopes, frames)
@@ -71,6 +71,13 @@ def add(builder: Builder, node: Node) -> list[list[Any]]:
             with builder.box("call", part, frames):
                 arguments.append((part, graph.read(operands[: graph.arity])))
         return builder.op(node.op, arguments, node.results, frames)
+
+
+def _written_call(node: Node) -> Scope:
+    """The call that the user wrote, which a decomposed program shares among several operators."""
+    if len(node.torch_fn) == 2 and not node.torch_fn[1].startswith("OpOverload"):
+        return Scope(node.torch_fn[0], "call", node.torch_fn[1].rpartition(".")[2])
+    return Scope(object(), "call", node.op.split(".")[1] if node.op.count(".") == 2 else node.op)
 
 
 def _unwrap(builder: Builder, node: Node, graph: Subgraph, operands: list[Any]) -> list[list[Any]]:

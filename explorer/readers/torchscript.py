@@ -57,12 +57,18 @@ class _Reader:
             if node.kind() == script.LEAVE:
                 return
             if node.kind() == script.ENTER:
-                frames, path = from_source_range(node.sourceRange()), node.s("path")
-                kind: Any = "module" if path else "call"
-                with self.builder.box(kind, node.s("type" if path else "method"), frames, path):
+                with self._called(node):
                     self._until_leave(nodes)
             elif not self._fold(node):
                 self._operator(node, from_source_range(node.sourceRange()))
+
+    def _called(self, marker: Any) -> contextlib.AbstractContextManager[None]:
+        frames, path, method = from_source_range(marker.sourceRange()), marker.s("path"), marker.s("method")
+        if path == self.builder.module:
+            return self.builder.box("call", method, frames)
+        # Tracing makes `forward1` for a module's second call.
+        other = None if method.rstrip("0123456789") == "forward" else method
+        return self.builder.box("module", marker.s("type"), frames, path, other)
 
     def _fold(self, node: Any) -> bool:
         """Treat constants and the look-up of a module's members as values, not as work."""
@@ -103,6 +109,8 @@ class _Reader:
         if name in module._modules:
             self._modules[node.output().unique()] = (members.join(path, name), module._modules[name])  # type: ignore[assignment]
             return Text(members.join(path, name))
+        if members.join(path, name) in self._tensors:
+            return self._tensors[members.join(path, name)]
         value = script.attributes(module).get(name)
         # An LSTM reads its weights from a list, in which they are the same tensors.
         own = {id(tensor): key for key, tensor in module._parameters.items()}
@@ -137,7 +145,9 @@ class _Reader:
                 made = self.builder.op("prim.Return", ends, results, frames)
         else:
             name = f"{kind}.{schema.overload_name or 'default'}" if schema else kind
-            made = self.builder.op(name, arguments, results, frames, schema)
+            written = frames.innermost is not None  # and not by torch, inside one of its own layers
+            with self.builder.box("call", kind.partition(".")[2], frames) if written else contextlib.nullcontext():
+                made = self.builder.op(name, arguments, results, frames, schema)
         self.bind(node.outputs(), [ref for (ref,) in made])
 
 

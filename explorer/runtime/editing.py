@@ -127,10 +127,9 @@ def clone(root: nn.Module) -> nn.Module:
     inside_script: set[int] = set()
     for _, module in members.walk(root):
         if not script.is_scripted(module):
-            # `weight_norm` and cached activations leave computed tensors on a module.
             for value in tree_leaves([*vars(module).values()]):
-                if isinstance(value, Tensor) and not value.is_leaf:
-                    copies[id(value)] = value.detach().clone()
+                if isinstance(value, Tensor) and (twin := _copy_if_awkward(value)) is not None:
+                    copies[id(value)] = twin
         elif id(module) not in inside_script:
             inside_script.update(id(part) for _, part in members.walk(module))
             copies[id(module)] = script.duplicate(module)
@@ -138,5 +137,17 @@ def clone(root: nn.Module) -> nn.Module:
         return copy.deepcopy(root, copies)
     except Exception as error:
         raise ExplorerValueError(
-            f"{script.type_name(root)} cannot be copied: {error} Build another and use set_parameters() instead."
+            f"{script.type_name(root)} cannot be copied ({error}). Build another and use set_parameters() instead."
         ) from error
+
+
+def _copy_if_awkward(tensor: Tensor) -> Tensor | None:
+    """A copy of a tensor that refuses `deepcopy`, or None for any other."""
+    if is_lazy(tensor):
+        return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[call-overload, no-any-return]
+    if not tensor.is_leaf:  # `weight_norm` and cached activations leave these on a module.
+        return tensor.detach().clone()
+    if tensor.layout is torch.strided:
+        return None
+    twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin

@@ -6,6 +6,7 @@ import textwrap
 from collections import defaultdict
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from explorer.runtime import holdings, members, script
 
@@ -15,7 +16,9 @@ def dump(root: nn.Module, *, code: bool, attributes: bool, values: bool) -> str:
     entries: dict[str, list[str]] = defaultdict(list)
     for kind in ("parameter", "buffer"):
         for held in holdings.held(root, kind):
-            text = members.describe(held.tensor) + (f" = {held.tensor.data}" if values else "")
+            text = members.describe(held.tensor) + (
+                f" = {held.tensor.data}" if values and not is_lazy(held.tensor) else ""
+            )
             for name in held.names:
                 path, _, own = name.rpartition(".")
                 entries[path].append(f"{kind} {own}: {text}")

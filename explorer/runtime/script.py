@@ -113,8 +113,14 @@ def define(module: Any, source: str) -> None:
 
 
 def attributes(module: Any) -> dict[str, object]:
-    """A TorchScript module's own attributes, its parameters, buffers and children among them."""
-    return dict(torch._C._jit_debug_module_iterators(module._c)["named_attributes"])  # type: ignore[attr-defined]
+    """A TorchScript module's own attributes, its parameters and buffers among them."""
+    found = {}
+    for name, (kind, _) in torch._C.ConcreteModuleType.from_jit_type(module._c._type()).get_attributes().items():
+        try:
+            found[name] = module._c.getattr(name)
+        except RuntimeError:  # An instance of a class that this process has not defined.
+            found[name] = type(str(kind), (), {})()
+    return found
 
 
 def methods(module: Any) -> dict[str, Any]:

@@ -98,9 +98,12 @@ def test_freeze_and_modes():
         model.freeze("0")
 
 
-def test_a_lazy_module_can_be_frozen():
-    net = Model(nn.LazyLinear(2)).freeze("weight").module
-    net(torch.ones(3))
+def test_a_lazy_module_can_be_frozen_cloned_and_dumped():
+    model = Model(nn.LazyBatchNorm1d()).freeze("weight")
+    net = model.clone().module
+    net(torch.ones(2, 3))
+    model.dump(values=True)
+    assert model.buffers().nbytes.isna().tolist() == [True, True, False]
     assert (net.weight.requires_grad, net.bias.requires_grad) == (False, True)
 
 
@@ -150,3 +153,12 @@ def test_watch_follows_lazy_sparse_and_diverging_parameters():
 def test_watch_refuses_a_wrong_length(history):
     with pytest.raises(ExplorerError, match="history must be"):
         Model(two_layers()).watch(history)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors_are_cloned():
+    net = nn.ParameterList([torch.eye(2).to_sparse()])
+    net.register_buffer("links", torch.eye(2).to_sparse_csr())
+    twin = Model(net).clone()
+    net.links.values().zero_()
+    assert twin.buffers(stats=True)["max"][0] == 1 and twin.parameters().equals(Model(net).parameters())

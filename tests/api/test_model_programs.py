@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -122,3 +125,22 @@ def test_onnx_agrees_with_onnxruntime_and_changes_nothing(tmp_path, prepare):
     session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
     (found,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     np.testing.assert_allclose(found, model.eval().run("forward", x).detach(), atol=1e-5)
+
+
+def test_an_archive_opens_without_the_classes_that_made_it(tmp_path):
+    (tmp_path / "make.py").write_text("""
+import enum, torch
+class Colour(enum.Enum):
+    RED = 1
+class Painter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.colour, self.layer = Colour.RED, torch.nn.Linear(1, 1)
+    def forward(self, x):
+        return self.layer(x) * self.colour.value
+torch.jit.script(Painter()).save("painter.pt")
+""")
+    subprocess.run([sys.executable, "-W", "ignore", "make.py"], cwd=tmp_path, check=True)
+    model = Model.load(tmp_path / "painter.pt", trust=True)
+    assert "Colour" in model.attributes().set_index("name").type["colour"]
+    assert model.graph().parameters().uses.tolist() == [1, 1]

@@ -93,6 +93,16 @@ def test_real_models_have_their_operators_parameters_and_flops(tmp_path, build, 
     assert sum(op.flops or 0 for op in graph.ops) == counter.get_total_flops()
 
 
+@pytest.mark.parametrize("decompose", [False, True])
+def test_flops_of_grouped_and_transposed_convolutions(decompose):
+    model, x = nn.Sequential(nn.Conv1d(4, 6, 3, groups=2), nn.ConvTranspose1d(6, 2, 2, 2)), torch.ones(2, 4, 9)
+    program = torch.export.export(model, (x,))
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    graph = programs.read(program.run_decompositions() if decompose else program)
+    assert sum(op.flops for op in graph.ops) == counter.get_total_flops()
+
+
 def test_a_decomposed_program(tmp_path):
     program = torch.export.export(nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2)), (torch.ones(2, 2, 3),))
     graph = both(program.run_decompositions(), tmp_path)

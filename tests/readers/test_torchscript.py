@@ -64,7 +64,7 @@ def test_modules_and_control_flow_are_boxes(prepare):
     assert [graph.calls[op.call].module for op in linears] == ["blocks.0.linear"] * 2 + ["blocks.1.linear"] * 2
     assert len({op.call for op in linears}) == 4
     assert around(graph, linears[2]) == ["Loop", "If", "then", "Block", "Linear"]
-    assert around(graph, next(op for op in graph.ops if op.name == "aten.cat.default")) == ["Loop", "If", "else"]
+    assert around(graph, next(op for op in graph.ops if op.name == "aten.cat.default")) == ["Loop", "If", "else", "cat"]
     assert {call.kind for call in graph.calls} == {"root", "module", "loop", "if", "call"}
     assert graph.calls[-1].module == "last"
     assert [graph.values[value].name for value in linears[0].inputs] == [
@@ -77,6 +77,7 @@ def test_modules_and_control_flow_are_boxes(prepare):
         ("repeats", "int"),
     ]
     assert graph.ops[graph.values[graph.calls[0].outputs[0]].producer].name == "prim.Return"
+    assert graph.sites[linears[0].site].text.startswith("return self.linear(")
     product = next(op for op in graph.ops if op.name == "aten.mul.Scalar")
     assert product.attributes == (("other", "3"),)
     site = graph.sites[product.site]
@@ -111,7 +112,7 @@ PROGRAMS = {
     "resnet": lambda: traced("resnet"),
     "bert": lambda: reloaded(traced("bert")),
     "encoder": lambda: torch.jit.script(nn.TransformerEncoderLayer(8, 2, 16)),
-    "lstm": lambda: torch.jit.script(nn.Sequential(nn.LSTM(2, 2).eval()).append(nn.Identity())[0].train()),
+    "lstm": lambda: torch.jit.script(nn.LSTM(2, 2)),
     "frozen": lambda: torch.jit.freeze(torch.jit.script(Block().eval())),
     "quantized": lambda: torch.jit.script(torch.ao.quantization.quantize_dynamic(Block())),
 }
