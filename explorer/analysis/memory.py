@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from explorer.analysis.saves import held, was_run
-from explorer.graph.model import Graph, Phase, Role, Save
+from explorer.graph.flow import enclosing_calls
+from explorer.graph.model import Graph, Phase, Record, Role, Save
 
 
-class Hold(NamedTuple):
+class Hold(Record, frozen=True):
     """Autograd holds `storage` for `op` while the operators from `op` up to, but without, `end` run."""
 
     op: int
@@ -100,6 +101,7 @@ def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
     ops, values, storages = graph.ops, graph.values, graph.storages
     states, deaths = state_storages(graph), _deaths(graph, saves)
     holds, unsized = [], []
+    call_deaths: dict[int, int] = {}
     for save in saves:
         if ops[save.op].phase == "recompute":
             continue
@@ -112,17 +114,26 @@ def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
         if nbytes is None:
             unsized.append(save.op)
             continue
-        end = len(ops) if save.call is not None else deaths[save.op]
-        if save.call is not None:
-            results = [value for value in graph.calls[save.call].outputs if value is not None]
-            makers = [maker for value in results if (maker := values[value].producer) is not None]
-            end = max((deaths[maker] for maker in makers), default=end)
+        if save.call is not None and save.call not in call_deaths:
+            call_deaths[save.call] = max((deaths[op] for op in _keepers(graph, save.call, save.op)), default=len(ops))
+        end = deaths[save.op] if save.call is None else call_deaths[save.call]
         for limit in (save.released, freed):
             if limit is not None and limit < end:
                 end = limit
         holds.append(Hold(save.op, max(end, save.op + 1), key, nbytes, save.call))
-    holds.sort()
     return holds, tuple(sorted({*unknown, *unsized}))
+
+
+def _keepers(graph: Graph, call: int, first: int) -> Iterator[int]:
+    """The operators whose graphs keep a call's saves: the makers of a Function's results, or a checkpoint's inside."""
+    for result in graph.calls[call].outputs:
+        if result is not None and (producer := graph.values[result].producer) is not None:
+            yield producer
+    for index in range(first, len(graph.ops)):
+        if call not in enclosing_calls(graph, graph.ops[index].call):
+            break
+        if graph.ops[index].node is not None:
+            yield index
 
 
 def _deaths(graph: Graph, saves: tuple[Save, ...]) -> list[int]:
@@ -156,11 +167,11 @@ def _deaths(graph: Graph, saves: tuple[Save, ...]) -> list[int]:
 def _spans(holds: list[Hold]) -> Iterator[tuple[int, int, int]]:
     """The times for which each storage is held by anything, from holds in running order."""
     until: dict[int, int] = {}
-    for op, end, storage, nbytes, _ in holds:
-        start = max(op, until.get(storage, 0))
-        if end > start:
-            until[storage] = end
-            yield start, end, nbytes
+    for hold in holds:
+        start = max(hold.op, until.get(hold.storage, 0))
+        if hold.end > start:
+            until[hold.storage] = hold.end
+            yield start, hold.end, hold.nbytes
 
 
 def _lifetimes(graph: Graph, role: Role, skipped: set[int | None]) -> Iterator[tuple[int, int, int]]:

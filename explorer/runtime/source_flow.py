@@ -5,6 +5,7 @@ safe, the walk ends in `Doubt`.
 """
 
 import ast
+import builtins
 import contextlib
 import functools
 import inspect
@@ -286,7 +287,7 @@ class _Frame:
             with contextlib.suppress(ValueError):  # an empty cell
                 return Known(self.function.__closure__[code.co_freevars.index(name)].cell_contents)
         elif name not in code.co_varnames + code.co_cellvars:
-            for scope in (self.function.__globals__, self.function.__builtins__):
+            for scope in (self.function.__globals__, vars(builtins)):
                 if name in scope:
                     return Known(scope[name])
         return only(OUTSIDE)

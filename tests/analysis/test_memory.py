@@ -74,6 +74,17 @@ def test_a_loop_that_lets_go_of_its_graphs_does_not_add_up(ending):
     assert saved_memory(traced(loop)).peak == hooked_bytes(model, lambda: model(batches[0]))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_in_a_loop_that_drops_its_graphs(reentrant):
+    model, batches = mlp(), [torch.randn(8, 32, requires_grad=True) for _ in range(4)]
+
+    def loop():
+        for batch in batches:
+            checkpoint(model, batch, use_reentrant=reentrant).sum().item()
+
+    assert saved_memory(traced(loop)).peak == hooked_bytes(model, loop) == batches[0].nbytes
+
+
 @pytest.mark.parametrize("retained", [False, True])
 def test_graphs_that_are_kept_add_up(retained):
     model, batches, kept = mlp(), [torch.randn(8, 32) for _ in range(3)], []
