@@ -132,7 +132,7 @@ def _keepers(graph: Graph, call: int, first: int) -> Iterator[int]:
     for index in range(first, len(graph.ops)):
         if call not in enclosing_calls(graph, graph.ops[index].call):
             break
-        if graph.ops[index].node is not None:
+        if graph.ops[index].node is not None and not graph.ops[index].view:  # a weight outlives its transpose
             yield index
 
 
