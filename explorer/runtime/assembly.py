@@ -74,8 +74,11 @@ class Assembly:
         tree, returns = self._tree, defaultdict(list)
         for returned in self._recorder.returns:
             returns[returned.moment].append(returned)
+        steps = {moment: step for moment, *step in self._recorder.steps}
         for moment, event in enumerate([*self._recorder.events, None]):
             tree.moment = moment
+            if moment in steps and not (self._ops and self._ops[-1].phase == "optimizer"):
+                tree.add_idle_step(*steps[moment])  # type: ignore[arg-type]
             for returned in returns.get(moment, ()):
                 call = tree.place_of(returned.mark).call
                 tree.calls[call] = replace(tree.calls[call], inputs=returned.inputs, outputs=returned.outputs)
@@ -92,7 +95,7 @@ class Assembly:
         phase = "backward" if event.running and place.phase == "forward" else place.phase
         if phase != "backward":
             self._forward.append((event.sequence_nr, index))
-        if self._recorder.owners.applications and (event.grad_mode == "function" or event.node is None):
+        if self._recorder.applications and (event.grad_mode == "function" or event.node is None):
             self._note_function(index, call)
         recipe = self._recipe(event, extra)
         self.recipes.append(recipe)

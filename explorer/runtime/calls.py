@@ -13,7 +13,7 @@ from explorer.runtime.owners import Application
 from explorer.runtime.paths import text_of
 from explorer.runtime.source import source_of
 
-_INLINE = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>"})
+_INLINE = frozenset({"<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<module>"})
 _GENERATED = "GeneratedBackwardFor_"  # the Function behind a library's custom operator
 
 
@@ -60,6 +60,12 @@ class CallTree:
             site, label = self._expression(frame, at)
             run = self._runs[frame] = at, self.add("call", label or fallback, place.call, place.phase, site=site)
         return run[1], place
+
+    def add_idle_step(self, mark: Mark, instruction: int, optimizer: Owner) -> None:
+        """Add the call of an optimizer's step that issued no operator."""
+        place = self._at(mark, instruction, mark)
+        name = self._name(mark, place, f"{text_of(optimizer.path)}.step")
+        self.add("call", f"{name}()", place.call, "optimizer", site=place.site)
 
     def place_of(self, mark: Mark) -> Place:
         """What holds throughout a frame."""

@@ -11,7 +11,7 @@ from explorer.graph.model import Role, Stats
 from explorer.runtime import search, staleness
 from explorer.runtime.identity import Geometry, Version, inspect
 from explorer.runtime.names import NEARBY, VISITS, Owner
-from explorer.runtime.paths import Path, attributes_of
+from explorer.runtime.paths import Path, attributes_of, members_of
 from explorer.runtime.recorder import Recorder
 
 
@@ -94,6 +94,7 @@ class Ending:
             if tensor._cdata in self.members:
                 self.members[tensor._cdata].paths.append(path)
                 return
+            recorder.note_gradient(tensor)
             version = None if is_lazy(tensor) else recorder.identities.find(tensor)
             geometry = version.geometry if version else None if is_lazy(tensor) else inspect(tensor)[1]
             device = version.block.device if version else str(tensor.device)
@@ -132,12 +133,17 @@ def _made(recorder: Recorder, tensor: torch.Tensor) -> Version | None:
 
 def _structure(recorder: Recorder, container: Any) -> tuple[Any, list[Any]]:
     """A container with versions for its tensors, and None for anything that might hold memory."""
-    leaves, spec = pytree.tree_flatten(container)
+    leaves, spec = pytree.tree_flatten(container, is_leaf=_is_leaf)
     find = recorder.identities.find
     return spec, [
-        find(leaf) if isinstance(leaf, torch.Tensor) else leaf if type(leaf) in (bool, int, float, str) else None
+        find(leaf) if issubclass(type(leaf), torch.Tensor) else leaf if type(leaf) in (bool, int, float, str) else None
         for leaf in leaves
     ]
+
+
+def _is_leaf(part: object) -> bool:
+    """Decided by type alone, since `isinstance` can run a property of the user's."""
+    return type(part) not in pytree.SUPPORTED_NODES and not pytree.is_namedtuple_class(type(part))
 
 
 def _descendants(owner: Owner) -> list[Owner]:
@@ -150,7 +156,7 @@ def _descendants(owner: Owner) -> list[Owner]:
 
 
 def _each_member(module: Any, path: Path, add: Any, above: tuple[int, ...]) -> None:
-    members = attributes_of(module)
+    members = members_of(module)
     for step, role in (("_parameters", "parameter"), ("_buffers", "buffer")):
         for name, tensor in members[step].items():
             if tensor is not None:

@@ -10,15 +10,14 @@ MIB = 2**20
 
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
     """A detached copy, with the same strides where that costs little: kernels are chosen by them."""
+    device = tensor.device if device is None or tensor.is_meta else torch.device(device)
     with torch.no_grad():
         if type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested:
             span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
             if not tensor.is_contiguous() and not tensor.is_quantized and 0 < span <= 4 * tensor.numel():
-                flat = tensor.as_strided((span,), (1,)).to(device or tensor.device, copy=True)
+                flat = tensor.as_strided((span,), (1,)).to(device, copy=True)
                 return flat.as_strided(tensor.shape, tensor.stride())
-        if device is None or tensor.is_meta or tensor.device == torch.device(device):
-            return tensor.clone()
-        return tensor.to(device)
+        return tensor.clone() if tensor.device == device else tensor.to(device)
 
 
 class Copies:

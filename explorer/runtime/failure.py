@@ -46,10 +46,9 @@ def hide_our_frames(error: BaseException) -> None:
         entry.tb_next = following
 
 
-def locate_failure(recorder: Recorder, error: BaseException, traceback: TracebackType | None) -> Raised:
-    """Describe the exception that ended a recording."""
+def locate_failure(raised: Raised, recorder: Recorder, error: BaseException, traceback: TracebackType | None) -> None:
+    """Fill in where the exception that ended a recording came from."""
     recorder.settle()
-    raised = Raised(type(error).__name__, str(error))
     causes = {id(error), id(error.__cause__)}
     if recorder.raised and recorder.raised[1] in causes and recorder.raised[0] == len(recorder.events) - 1:
         raised.op = recorder.raised[0]
@@ -60,7 +59,7 @@ def locate_failure(recorder: Recorder, error: BaseException, traceback: Tracebac
         trail.append((entry.tb_frame, entry.tb_lasti))
     marked = recorder.stack.follow(trail)
     if not marked or recorder.truncated:
-        return raised
+        return
 
     def values(structure: Any, mark: Mark) -> tuple[int, ...]:
         return tuple(recorder.use(untransformed(tensor), mark).id for tensor in tensors_in(structure))
@@ -74,7 +73,6 @@ def locate_failure(recorder: Recorder, error: BaseException, traceback: Tracebac
         written = [step for step in marked if step[1].code.origin != "torch"] or marked
         frame, mark, instruction = written[-1]
         raised.operands = values(_mentioned(frame, instruction), mark)
-    return raised
 
 
 def _mentioned(frame: FrameType, instruction: int) -> list[torch.Tensor]:

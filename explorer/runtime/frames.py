@@ -14,7 +14,7 @@ import msgspec
 import torch
 from torch.utils import checkpoint
 
-from explorer.runtime.source import Origin, origin_of
+from explorer.runtime.source import Origin, origin_of, source_of
 
 Kind = Literal["plain", "module", "function", "backward", "engine", "checkpoint", "recompute", "root"]
 
@@ -73,7 +73,8 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
         return variables
     copy = dict(variables)
     # Before Python 3.13 this is a snapshot that the frame keeps, which would outlast a `del`. A debugger writes it back.
-    if type(variables) is dict and sys.gettrace() is None and "locals" not in frame.f_code.co_names:
+    only_the_frames = sys.getrefcount(variables) <= 3  # the frame's, ours and this call's
+    if type(variables) is dict and only_the_frames and sys.gettrace() is None:
         variables.clear()
     return copy
 
@@ -94,10 +95,6 @@ class Stack:
             self._roots[id(frame)] = frame, Mark(code, None, 0)
             frame = frame.f_back
         self.root = self._roots[id(root)][1]
-
-    def close(self) -> None:
-        """Let go of all frames."""
-        self._roots.clear()
 
     def locate(self, frame: FrameType | None, thread: int) -> tuple[Mark, int]:
         """The innermost frame's mark and instruction. Autograd's threads go on from where `thread` waits for them."""
@@ -156,7 +153,9 @@ class Stack:
         source = frame.f_code
         origin = origin_of(source.co_filename)
         kind = LANDMARKS.get(source, "plain") if origin == "torch" else "plain"
-        has_self = source.co_argcount > 0 and source.co_varnames[0] == "self" and "locals" not in source.co_names
+        has_self = source.co_argcount > 0 and source.co_varnames[0] == "self"
+        if has_self and "locals" in source.co_names:  # reading its variables would refresh a `locals()` that it keeps
+            has_self = not source_of(source).keeps_locals()
         passes_on = origin == "machinery" or source.co_flags & _FORWARDS_ALL == _FORWARDS_ALL
         code = Code(source, kind, origin, id(self), bool(source.co_flags & _RESUMABLE), has_self, passes_on)
         self._codes[id(source)] = code

@@ -134,13 +134,20 @@ class Identities:
         self.on_new: Callable[[Version, Tensor], None] | None = None
         self._geometries: dict[Geometry, Geometry] = {}
         self._living: dict[int, Block] = {}
-        living = self._living
+        living, clocks = self._living, [moment]
 
-        def freed(block: Block) -> None:
-            block.freed = moment()
-            living.pop(block.address, None)
+        def freed(block: Block) -> None:  # each block holds this, so it must not lead back to them for long
+            if living.pop(block.address, None) is not None:
+                block.freed = clocks[0]()
 
-        self._freed = freed
+        self._freed, self._clocks = freed, clocks
+
+    def close(self) -> None:
+        """Stop following storages."""
+        self._living.clear()
+        self._clocks.clear()
+        self.known.clear()
+        self.on_new = None
 
     def find(self, tensor: Tensor) -> Version | None:
         """The present version of a tensor, or None if it comes from outside and is new to us."""

@@ -102,6 +102,11 @@ class Inventory:
                     last[label[0]] = value = event.outputs[0]
                     self._labels[value] = f"{label[0]}.grad", "gradient"
                     self.owner_of[self._versions[value].block.id] = label[0]
+        for address, value in self._recorder.gradients.items():
+            if (member := self._ending.members.get(address)) and (name := text_of(member.paths[0])) not in last:
+                last[name] = value
+                self._labels[value] = f"{name}.grad", "gradient"
+                self.owner_of[self._versions[value].block.id] = name
         return last
 
     def _values(self) -> tuple[Value, ...]:

@@ -18,7 +18,7 @@ from explorer.graph.model import Role
 from explorer.runtime import search
 from explorer.runtime.frames import user_frames, variables_of
 from explorer.runtime.identity import storage_of
-from explorer.runtime.paths import Path, Scope, attributes_of, resolve, root_of
+from explorer.runtime.paths import Path, Scope, attributes_of, members_of, resolve, root_of
 from explorer.runtime.search import Found
 from explorer.runtime.source import source_of
 
@@ -78,12 +78,17 @@ class Names:
             if issubclass(type(owner), torch.nn.Module) and not self._is_named(owner):
                 self._index_module(owner, path, set())
         for path, owner in found:
-            if issubclass(type(owner), torch.Tensor) and self._indexed(owner) is None:
+            if self._is_new_tensor(owner):
                 self._index_tensor(owner, path, "parameter" if isinstance(owner, torch.nn.Parameter) else "input")
         for path, owner in found:
             if issubclass(type(owner), torch.optim.Optimizer) and not self._is_named(owner):
                 self.index_state(self._register(owner, path))
         return found
+
+    def is_rebound(self, path: Path) -> bool:
+        """Whether a path starts at a variable that the traced code binds before reading it."""
+        _, step, name = root_of(path)
+        return step == "variable" and self.mentioned.get(name, False)
 
     def known(self, owner: object) -> Owner | None:
         """A module's or optimizer's record, if it has one."""
@@ -117,8 +122,13 @@ class Names:
 
     def index_state(self, record: Owner) -> list[tuple[Path, torch.Tensor]]:
         """Name an optimizer's state after its parameters."""
-        named = []
-        for parameter, state in attributes_of(record.ref()).get("state", {}).items():
+        stored, named = attributes_of(record.ref()), []
+        groups = [((record.path, "attribute", "param_groups"), stored.get("param_groups"))]
+        held = [found for found in search.walk(groups, VISITS, deep=False) if self._is_new_tensor(found[1])]
+        if held:  # the model's names for them are better than the optimizer's
+            self.index(self.variables(), NEARBY)
+            self.index(held, 0)
+        for parameter, state in stored.get("state", {}).items():
             entry = self._indexed(parameter) if isinstance(parameter, torch.Tensor) else None
             if entry and isinstance(state, dict):
                 path = ((record.path, "attribute", "state"), "state", entry[0])
@@ -143,6 +153,9 @@ class Names:
             for caller in reversed(list(user_frames(frame.f_back))):
                 if caller.f_trace is not None:  # marked, so it runs within the recording
                     yield [((None, "local", name), value) for name, value in variables_of(caller).items()], False
+
+    def _is_new_tensor(self, owner: Any) -> bool:
+        return issubclass(type(owner), torch.Tensor) and self._indexed(owner) is None
 
     def _is_named(self, owner: object) -> bool:
         record = self.known(owner)
@@ -170,7 +183,7 @@ class Names:
         """Name a module's tree in `named_parameters` order. `seen` holds what this tree has named already."""
         record = self._register(module, path)
         seen.add(id(module))
-        members = attributes_of(module)
+        members = members_of(module)
         named = root_of(path)[1] != "unnamed"
         role: Role
         for step, role in (("_parameters", "parameter"), ("_buffers", "buffer")):  # type: ignore[assignment]

@@ -56,7 +56,7 @@ class Operator:
         self.training_flag = _RUNNING_STATISTICS.get(aten)
 
         written = [argument for argument in arguments if argument.alias_info and argument.alias_info.is_write]
-        undeclared = distributed.written_arguments(func) if self.collective else ()
+        undeclared = distributed.written_arguments(func) if schema else ()
         self.written = frozenset(argument.name for argument in written).union(undeclared)
         self.writes = bool(self.written or self.training_flag)
         # Under any dispatch mode torch stops counting writes to these lists, which would hide an autograd error.

@@ -62,7 +62,9 @@ class Outside:
         """Register a tensor that is new to the recording."""
         named = self._names.tensor(tensor, lambda: module_around(mark))
         path, role = named or (None, "parameter" if isinstance(tensor, torch.nn.Parameter) else "input")
-        sources = self._thread_evidence(tensor, named is not None) if role == "input" else None
+        # A name that the traced code itself bound does not show that the tensor was there before.
+        predates = path is not None and not self._names.is_rebound(path)
+        sources = self._thread_evidence(tensor, predates) if role == "input" else None
         if sources is not None:
             return self._gap("thread", tensor, moment, sources)
         return self._capture(tensor, moment, path, role)
@@ -123,7 +125,7 @@ class Outside:
                 return path
         return None
 
-    def _thread_evidence(self, tensor: torch.Tensor, named: bool) -> tuple[int, ...] | None:
+    def _thread_evidence(self, tensor: torch.Tensor, predates: bool) -> tuple[int, ...] | None:
         """The values that another thread made this tensor from; None without a sign that one made it."""
         if (sources := self._from_threads.get(storage_of(tensor))) is not None:
             return sources
@@ -131,7 +133,7 @@ class Outside:
             keys = [autograd.key_of(node) for node in autograd.history(tensor.grad_fn)]
             if ops := [self._nodes[key] for key in keys[1:] if key in self._nodes]:
                 return tuple(version.id for version in self._identities.versions if version.producer == ops[0])
-        return () if not named and _threads() - self._threads else None
+        return () if not predates and _threads() - self._threads else None
 
     def _gap(
         self, cause: Cause, tensor: torch.Tensor, moment: int, sources: tuple[int, ...], before: Version | None = None

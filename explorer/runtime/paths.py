@@ -106,6 +106,12 @@ def attributes_of(owner: object) -> dict[str, Any]:
     return attributes  # type: ignore[no-any-return]
 
 
+def members_of(module: object) -> dict[str, Any]:
+    """A module's `_parameters`, `_buffers` and `_modules`, among other things. A traced one keeps them elsewhere."""
+    stored = attributes_of(module)
+    return stored if "_parameters" in stored else attributes_of(stored.get("_actual_script_module"))
+
+
 def sequence_type(cls: type) -> Any:
     """The built-in sequence that a class is or extends, or None."""
     return next((base for base in (list, tuple, collections.deque) if issubclass(cls, base)), None)
@@ -140,7 +146,7 @@ def _step(owner: Any, step: str, key: Any) -> Any:
         case "attribute":
             return attributes_of(owner)[key]
         case "_modules" | "_parameters" | "_buffers":
-            return attributes_of(owner)[step][key]
+            return members_of(owner)[step][key]
         case "item" | "state":
             if issubclass(type(owner), collections.UserDict):
                 owner = attributes_of(owner)["data"]

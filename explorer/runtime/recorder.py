@@ -18,7 +18,7 @@ from explorer.runtime.arguments import PLAIN_TENSORS, hollow, tensors_in
 from explorer.runtime.frames import Mark, Stack
 from explorer.runtime.identity import Identities, Version, counter_of, storage_of, untransformed
 from explorer.runtime.measures import Clock, Keeper, Statistics
-from explorer.runtime.names import Names
+from explorer.runtime.names import Names, Owner
 from explorer.runtime.operators import OPERATORS, Operator, describe
 from explorer.runtime.options import Options
 from explorer.runtime.outside import Outside
@@ -94,16 +94,19 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.events: list[Event] = []
         self.returns: list[Return] = []
+        self.steps: list[tuple[int, Mark, int, Owner]] = []  # moment, place and optimizer
+        self.gradients: dict[int, int] = {}  # by their leaf's address
         self.nodes: dict[autograd.NodeKey, int] = {}  # the operator that made each node
         self.saves: list[tuple[int, str, int]] = []  # operator, name, value
         self.released: dict[autograd.NodeKey, int] = {}
         self.faults: list[tuple[int, str]] = []
         self.raised: tuple[int, int] | None = None  # the last operator to raise, and its exception's id
-        self.truncated = False
+        self.truncated = self.closed = False
         self.identities = Identities(self.events.__len__)
         self.names = Names(frame, options.captures)
         self.outside = Outside(self.identities, self.names, self.nodes)
         self.owners = Owners(self.names, self.use)
+        self.applications = self.owners.applications
         self.stack = Stack(frame, self.owners.identify, self.outside.meet)
         self.statistics = Statistics() if options.stats else None
         self.keeper = Keeper(options.keep) if options.keep else None
@@ -122,7 +125,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         run, op = operator.run, None
         tensors: list[Tensor] = []
-        if not (operator.ignored or self.truncated):
+        if not (operator.ignored or self.truncated or self.closed):
             with self.lock, _NoTorchFunction():
                 if not self.busy:
                     self.busy = True
@@ -174,6 +177,12 @@ class Recorder(TorchDispatchMode):
                 finally:
                     self.busy = False
 
+    def close(self) -> None:
+        """Let go of frames, and of what points back here, so that the recording is freed with its last reference."""
+        self.closed = True
+        self.identities.close()
+        del self.stack, self.owners
+
     def fault(self, fault: Exception) -> None:
         """Note a fault of our own."""
         self.faults.append((len(self.events), f"{type(fault).__name__}: {fault}"))
@@ -192,8 +201,29 @@ class Recorder(TorchDispatchMode):
             if node is None or not self._see_function(node):
                 version.requires_grad = node is None
                 return
-            self.owners.applications[node._sequence_nr()].outputs[tensor.output_nr] = version.id
+            self.applications[node._sequence_nr()].outputs[tensor.output_nr] = version.id
+        elif version.producer is not None and tensor._base is None and (node := tensor.grad_fn) is not None:
+            key = autograd.key_of(node)  # TorchScript gives a whole run of operators one node, afterwards
+            if key not in self.nodes and autograd.is_opaque(key[1]):
+                self.nodes[key], self.events[version.producer].node = version.producer, key[1]
         version.requires_grad = True
+
+    def optimizer_stepped(self, frame: FrameType, optimizer: torch.optim.Optimizer) -> None:
+        """Note a step, which issues no operator if none of its parameters has a gradient."""
+        mark, instruction = self.stack.locate(frame, self._thread)
+        owner = self.names.known(optimizer) or self.names.owner(optimizer, frame, None)
+        owner.ran = True
+        self.steps.append((len(self.events), mark, instruction, owner))
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                self.note_gradient(parameter)
+
+    def note_gradient(self, leaf: Tensor) -> None:
+        """Note a `.grad` that was made here, since it may have been assigned by hand."""
+        if leaf.is_leaf and leaf.grad is not None:
+            version = self.identities.find(leaf.grad)
+            if version is not None and version.producer is not None:
+                self.gradients[leaf._cdata] = version.id
 
     def module_returned(self, frame: FrameType, arguments: Any, output: Any) -> None:
         """Note what a module was given and what it gave back."""
@@ -242,7 +272,7 @@ class Recorder(TorchDispatchMode):
 
     def _see_function(self, node: Any) -> bool:
         """Read what a Function's node holds, once. False if it is no node of a recorded Function."""
-        application = self.owners.applications.get(node._sequence_nr())
+        application = self.applications.get(node._sequence_nr())
         if application is None or getattr(node, "_forward_cls", None) is not application.function:
             return False
         if application.saves is None:
@@ -313,10 +343,10 @@ class Recorder(TorchDispatchMode):
     def _note_backward(self, event: Event, node: Any) -> None:
         event.running = key = autograd.key_of(node)
         if key[1] == autograd.ACCUMULATE:
-            event.more().accumulates = self.identities.find(node.variable)
+            event.more().accumulates = self.use(node.variable, event.mark)
         elif not autograd.keeps_graph():
             self.released[key] = len(self.events) + 1
-        if self.owners.applications:
+        if self.applications:
             self._see_function(node)
 
     def _after(self, op: int, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], result: Any) -> None:
@@ -324,6 +354,8 @@ class Recorder(TorchDispatchMode):
         operator, identities = event.operator, self.identities
         if type(result) in PLAIN_TENSORS and not operator.writes:
             produced, versions = [result], [identities.output(result, op)]
+            # A view is given its base's counter only after we return.
+            versions[0].counter = identities.versions[event.inputs[0]].counter if operator.view else counter_of(result)
         else:
             produced, versions = self._outputs(op, operator.bind(args, kwargs), tensors, result)
         event.outputs = tuple([version.id for version in versions])

@@ -31,8 +31,8 @@ _MODULE_MACHINERY = frozenset(vars(torch.nn.Module()))
 def walk(roots: Iterable[Found], visits: int, *, deep: bool) -> Iterator[Found]:
     """The tensors, modules and optimizers within `visits` steps of the roots, nearest first.
 
-    A module's registered members are the caller's to read. Only a deep walk looks at its other attributes, and into
-    functions and classes.
+    A module's registered members and an optimizer's contents are the caller's to read. Only a deep walk looks at a
+    module's other attributes, and into functions and classes.
     """
     queue = collections.deque((path, owner, 0) for path, owner in roots if type(owner) not in ATOMS)
     seen: dict[int, Any] = {}  # holds what it names, so that no id is reused meanwhile
@@ -44,7 +44,7 @@ def walk(roots: Iterable[Found], visits: int, *, deep: bool) -> Iterator[Found]:
         cls = type(owner)
         if issubclass(cls, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)):
             yield path, owner
-            if not (deep or issubclass(cls, torch.optim.Optimizer)):
+            if not deep or issubclass(cls, torch.optim.Optimizer):
                 continue
         if depth < _DEEPEST and visits > 0:
             # One huge container may use up only a part of what is left.

@@ -52,13 +52,13 @@ class Session:
         self._active = contextlib.ExitStack()
         self._whole.callback(_recording.release)
         self._whole.enter_context(self._active)
+        self._thread = threading.get_ident()
         self._depth = torch._C._len_torch_dispatch_stack()
         try:
             self.recorder = Recorder(frame, options)
-            self._whole.callback(self.recorder.stack.close)
+            self._active.callback(self.recorder.close)
             self.recorder.outside.note_scalars(self.recorder.names.variables(reads))
-            if options.step is not None:
-                self._whole.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._stepped)))
+            self._whole.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._stepped)))
             if options.step in (None, 1):
                 self._start()
         except BaseException:
@@ -74,8 +74,10 @@ class Session:
             self._active.close()
 
     def _fail(self, error: BaseException, traceback: TracebackType | None) -> None:
-        self.failure = Raised(type(error).__name__, "")
-        self.failure = locate_failure(self.recorder, error, traceback)
+        self.failure = Raised(type(error).__name__, "")  # in case even `str(error)` fails
+        self.failure.message = str(error)
+        if not self.recorder.closed:
+            locate_failure(self.failure, self.recorder, error, traceback)
 
     def _start(self) -> None:
         with torch._C.DisableTorchFunction():
@@ -87,13 +89,16 @@ class Session:
 
     def _stepped(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         frame: FrameType | None = sys._getframe()
-        steps_running = 0
+        running = []
         while frame is not None:
-            steps_running += frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step")
+            running += [frame] * frame.f_code.co_qualname.startswith("Optimizer.profile_hook_step")
             frame = frame.f_back
-        if steps_running > 1:  # an optimizer that wraps or extends another
+        # More than one is an optimizer that wraps or extends another.
+        if len(running) != 1 or threading.get_ident() != self._thread:
             return
         self.steps += 1
+        if self.options.step in (None, self.steps) and not self.recorder.truncated:
+            self.recorder.guarded(self.recorder.optimizer_stepped, running[0], optimizer)
         if self.steps == self.options.step:
             self._active.close()
         elif self.steps + 1 == self.options.step:

@@ -3,6 +3,7 @@
 import ast
 import dis
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -113,6 +114,11 @@ class Source:
             if step.opcode in named and not step.opname.endswith(("_ATTR", "_METHOD"))
             for position, name in enumerate(step.argval if isinstance(step.argval, tuple) else (step.argval,))
         ]
+
+    def keeps_locals(self) -> bool:
+        """Whether the function assigns the result of `locals()` to something."""
+        steps = [step for step in dis.get_instructions(self.code) if step.opname not in ("PRECALL", "CALL")]
+        return any(a.argval == "locals" and b.opname.startswith("STORE") for a, b in itertools.pairwise(steps))
 
     def names_after(self, instruction: int) -> dict[str, bool]:
         """The variables that the code mentions from an instruction on, and whether each is bound before it is read."""

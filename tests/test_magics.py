@@ -1,0 +1,179 @@
+"""The magics, in a real IPython shell."""
+
+import sys
+
+import pytest
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from traitlets.config import Config
+
+import explorer
+from tests.cases.outcomes import check
+
+SETUP = """\
+import asyncio, torch
+import torch.nn.functional as F
+model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.ReLU())
+batch, runs = torch.ones(2, 4), []
+"""
+
+
+class Notebook:
+    def __init__(self, shell):
+        self.shell, self.variables = shell, shell.user_ns
+
+    def run(self, cell):
+        with capture_output() as self.output:
+            return self.shell.run_cell(cell, store_history=True)
+
+    def ok(self, cell):
+        result = self.run(cell)
+        result.raise_error()
+        assert self.output.stderr == ""
+        return result.result
+
+    def graphs(self):
+        return [output for output in self.output.outputs if "image/svg+xml" in output.data]
+
+
+@pytest.fixture
+def notebook(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"hist_file": ":memory:"}), colors="nocolor")
+    notebook = Notebook(shell)
+    notebook.ok("%load_ext explorer")
+    notebook.ok(SETUP)
+    yield notebook
+    InteractiveShell.clear_instance()
+
+
+def test_the_cell_runs_once_as_ipython_would_run_it(notebook):
+    before = set(notebook.variables)
+    result = notebook.ok(
+        "%%trace step\n"
+        "runs.append(1)\n"
+        "words = !echo hello\n"
+        "%time hidden = model(batch)\n"
+        "await asyncio.sleep(0)\n"
+        "loss = F.gelu(hidden).sum()\n"
+        "len(runs) + 41"
+    )
+    variables = notebook.variables
+    assert (variables["runs"], list(variables["words"])) == ([1], ["hello"])
+    assert {name for name in set(variables) - before if name[0] != "_"} == {"step", "words", "hidden", "loss"}
+    assert result == 42
+    assert len(notebook.graphs()) == 1
+    step = check(variables["step"])
+    assert step is explorer.last()
+    assert step.ops().query("call == 'F.gelu'")[["file", "line"]].values.tolist() == [["cell 3", 6]]
+    assert list(step.modules().module) == ["model", "model.0", "model.1"]
+    assert step.replay().keys() == {"hidden", "loss"}
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "\n%%trace\n\n\nmodel(batch);",
+        "%%trace   # a comment\n  y = model(batch)\n  z = 1",
+        "%%trace\n%%time\ny = model(batch)",
+        "%%time\n%%trace\ny = model(batch)",
+        "%%trace\nfrom __future__ import annotations\nfrom math import *\ny: Missing = model(batch)",
+        "%trace --keep 'model.*' --stats y = model(batch)",
+        "def f(x):\n    %trace model(x)\nf(batch)",
+        "get_ipython().run_cell_magic('trace', '--time', 'y = model(batch)')",
+        "%reload_ext explorer\n%trace model(batch);",
+    ],
+)
+def test_other_ways_to_write_it(notebook, cell):
+    notebook.ok(cell)
+    assert len(notebook.graphs()) == 1
+    assert list(check().modules().module) == ["model", "model.0", "model.1"]
+
+
+def test_a_line_magic_gives_its_value_and_its_line(notebook):
+    notebook.ok("pass\ny = %trace --quiet model(batch)")
+    assert notebook.variables["y"].shape == (2, 3)
+    assert notebook.graphs() == []
+    assert set(map(tuple, check().ops()[["file", "line"]].values)) == {("cell 3", 2)}
+
+
+@pytest.mark.parametrize("header", ["%%trace step\n", "%trace "])
+def test_a_failing_cell_keeps_its_own_traceback(notebook, header):
+    result = notebook.run(f"{header}runs.append(1); model(batch.T); runs.append(2)")
+    assert isinstance(result.error_in_exec, RuntimeError)
+    assert not result.success
+    assert notebook.variables["runs"] == [1]
+    assert notebook.output.stdout.count("cannot be multiplied") == 1
+    assert "explorer/" not in notebook.output.stdout
+    assert len(notebook.graphs()) == 1
+    assert check().findings()[["kind", "module"]].values.tolist() == [["error", "model.0"]]
+
+
+def test_an_interrupt_inside_an_operator(notebook):
+    notebook.ok(
+        "@torch.library.custom_op('magics::stop', mutates_args=())\ndef stop(x: torch.Tensor) -> torch.Tensor: raise KeyboardInterrupt"
+    )
+    result = notebook.run("%%trace step\nstop(model(batch))")
+    assert isinstance(result.error_in_exec, KeyboardInterrupt)
+    assert "explorer/" not in notebook.output.stdout
+    assert check(notebook.variables["step"]).ops().op.iloc[-1] == "magics.stop.default"
+    notebook.ok("%trace model(batch)")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--stat", "--stat"),
+        ("--step 0", "step must"),
+        ("--step x", "invalid int"),
+        ("a b", "b"),
+        ("a.b", "variable name"),
+        ("--keep", "expected one"),
+        ("--keep 'a", "quotation"),
+    ],
+)
+def test_a_wrong_option_stops_the_cell_before_it_runs(notebook, line, message):
+    result = notebook.run(f"%%trace {line}\nruns.append(1)")
+    assert isinstance(result.error_in_exec, UsageError)
+    assert message in notebook.output.stderr
+    assert notebook.variables["runs"] == []
+
+
+def test_nested_and_empty(notebook):
+    assert "cannot be nested" in str(notebook.run("%%trace\n%%trace\nruns.append(1)").error_in_exec)
+    assert "needs a statement" in str(notebook.run("%trace --stats").error_in_exec)
+    assert notebook.variables["runs"] == []
+    notebook.ok("%%trace\nx = 1")
+    assert "no tensor" in notebook.output.outputs[0].data["text/plain"].lower()
+
+
+def test_captures_know_their_cell_and_go_stale(notebook):
+    notebook.ok("temperature = 2.0\nunused = 3\nshift = 1\nfor i in range(2): pass")
+    notebook.ok("%%time\nbatch = batch * 2\ndef shifted(x): return x + shift")
+    notebook.ok("%%trace step\nfor i in range(2):\n    y = shifted(model(batch) / temperature) * i")
+    notebook.ok("temperature = 0.5\nbatch += 1\ndel model")
+    assert notebook.variables["step"].captures()[["name", "role", "defined_in", "status"]].values.tolist() == [
+        ["model.0.weight", "parameter", "cell 2", "gone"],
+        ["model.0.bias", "parameter", "cell 2", "gone"],
+        ["batch", "input", "cell 4", "mutated"],
+        ["temperature", "python", "cell 3", "rebound"],
+        ["shift", "python", "cell 3", "same"],
+    ]
+    assert notebook.variables["step"].snapshot()["temperature"] == 0.5
+
+
+def test_explore(notebook, tmp_path):
+    notebook.ok(f"%trace --quiet model(batch)\nimport explorer\nexplorer.last().save(r'{tmp_path}/a b.explorer.json')")
+    for subject in ("explorer.last()", f"{tmp_path}/a b.explorer.json", "torch.fx.symbolic_trace(model)"):
+        notebook.ok(f"%explore {subject}")
+        assert len(notebook.graphs()) == 1
+    notebook.ok("%explore model")
+    assert "Sequential" in notebook.output.outputs[0].data["text/plain"]
+    for subject, message in (("batch", "not a Tensor"), ("nothing.json", "is no file"), ("", "needs a model")):
+        assert message in str(notebook.run(f"%explore {subject}").error_in_exec)
+
+
+def test_unloading(notebook):
+    notebook.ok("%unload_ext explorer")
+    assert "not found" in str(notebook.run("%%trace\nruns.append(1)").error_in_exec)
