@@ -86,7 +86,7 @@ REPLIES: dict[type[Request], object] = {
 class Statuses(Record, frozen=True):
     """The captures that are no longer what was traced, by value id or, for a Python value, by name."""
 
-    stale: dict[str, Status]
+    stale: dict[str, Status | Literal["updated"]]  # "updated": mutated, and by the traced code itself
 
 
 class ContentRequest(Record, frozen=True, tag="content"):

@@ -130,6 +130,9 @@ class Widget(anywidget.AnyWidget):
             del self._repr_mimebundle_  # ipywidgets sets it to None, to bar another display
         cells.followers.discard(self)
 
+    def __del__(self) -> None:
+        """Nothing is left to close: ipywidgets holds a widget while it is open."""
+
     def _before_cell(self, cell: str | None) -> None:
         if cell is not None and cell in self._cells:
             self._cells.remove(cell)

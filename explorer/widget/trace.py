@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -62,28 +63,47 @@ class TraceWidget(Widget):
         self._saved: str | None = None
         super().__init__(view.graph.name, text.summary(view), selection=view.overview().selection)
 
+    # traitlets validates every value but None.
+
     @traitlets.validate("selection")
-    def _locate(self, proposal: Any) -> str | None:
+    def _locate(self, proposal: Any) -> str:
+        return self._view.locate(proposal.value)
+
+    @traitlets.observe("selection")
+    def _forget_saved(self, change: object) -> None:
         self._saved = None  # it opens on the old selection
-        return None if proposal.value is None else self._view.locate(proposal.value)
 
     @traitlets.validate("colouring")
     def _colour(self, proposal: Any) -> Any:
-        # Done here, since traitlets cannot tell whether a Series has changed.
-        series = proposal.value
-        self._overlay = None if series is None else msgspec.to_builtins(_overlay(self._view, series))
-        return series
+        self._overlay = msgspec.to_builtins(_overlay(self._view, proposal.value))
+        return proposal.value
+
+    @traitlets.observe("colouring")
+    def _uncolour(self, change: Any) -> None:
+        if change.new is None:
+            self._overlay = None
 
     def refresh(self) -> None:
         """Mark the captures that are no longer what was traced. This happens by itself after each cell."""
-        if self._statuses is not None:
-            stale: dict[str, str] = {
-                str(value): status for value, status in self._statuses().items() if status != "same"
-            }
-            if stale != self._stale:
-                self._sheets.pop("captures", None)
-                self._saved = None
-                self._stale = stale
+        if self._statuses is None:
+            return
+        stale: dict[str, str] = {
+            str(capture): "updated" if status == "mutated" and capture in self._written else status
+            for capture, status in self._statuses().items()
+            if status != "same"
+        }
+        if stale != self._stale:
+            self._sheets.pop("captures", None)
+            self._saved = None
+            self._stale = stale
+
+    @cached_property
+    def _written(self) -> set[int]:
+        """The captures that the traced code changed. A training step's own updates are no cause for alarm."""
+        graph = self._view.graph
+        storages = {graph.values[value].storage for op in graph.ops for value in op.writes} - {None}
+        values = (capture.value for capture in graph.captures if capture.value is not None)
+        return {value for value in values if graph.values[value].storage in storages}
 
     def _picture(self) -> str | None:
         with suppress(ExplorerError):  # without Graphviz, the viewer and the text still show the trace

@@ -55,6 +55,17 @@ def test_a_large_table_is_cut_to_fit_and_keeps_its_length():
     assert 10_000 < len(table.rows) < table.total == 60_000
 
 
+def test_what_the_traced_code_wrote_is_told_from_what_changed_later():
+    total, part = torch.zeros(2), torch.ones(2)
+    with explorer.trace() as step:
+        total[:1].add_(part[:1])
+    part.add_(1)
+    widget = step.show()
+    widget.refresh()
+    stale = widget.get_state()["_stale"]
+    assert {c.name: stale[str(c.value)] for c in step.graph.captures} == {"total": "updated", "part": "mutated"}
+
+
 def test_an_unknown_selection_is_refused_and_changes_nothing(step):
     widget = step.show("model.1")
     with pytest.raises(explorer.ExplorerError, match=r"model\.7"):

@@ -207,7 +207,7 @@ export interface Overlay {
 
 /** The captures that are no longer what was traced, by value id or, for a Python value, by name. */
 export interface Statuses {
-  readonly stale: Readonly<Record<string, "gone" | "mutated" | "rebound" | "same">>;
+  readonly stale: Readonly<Record<string, "gone" | "mutated" | "rebound" | "same" | "updated">>;
 }
 
 /** What the widget shows at first, packed. A widget inside another has no notebook output to read it from. */
