@@ -82,7 +82,7 @@ class _Aligner:
 
 def _unfolded(box: Box) -> list[Box]:
     found: list[Box] = []
-    stack = box.children[::-1]
+    stack = list(reversed(box.children))
     while stack:
         child = stack.pop()
         if child.kind in FOLDS or (child.kind == "statement" and child.children):

@@ -8,7 +8,8 @@ from explorer.analysis.alignment import align, with_folds
 from explorer.analysis.view import View
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.wiring import user_level
-from explorer.analysis.view.wording import bytes_text, seconds_text, shape_text, short_op
+from explorer.analysis.view.wording import bytes_text, seconds_text, short_op
+from explorer.graph.meta import shape_text
 from explorer.graph.model import Graph, Phase, Shape, Stats, Value
 from explorer.graph.view import Change, Difference, Mark
 

@@ -193,7 +193,7 @@ class _Painter:
                     written.add(edge.tensor)
                     style["label"] = f"<&nbsp;{_text(edge.label)}>"
             if "label" in style:
-                style["weight"] = "4"  # or the label would push its own edge aside
+                style["weight"] = "100"  # or the label would push its own edge aside
             picture.edge(tail, head, **style)
 
     def _end(self, picture: graphviz.Digraph, key: str | None, edge: Edge, style: dict[str, str], clip_at: str) -> str:

@@ -4,7 +4,8 @@ import unicodedata
 from collections.abc import Callable, Iterator
 
 from explorer.analysis.view import View
-from explorer.analysis.view.wording import bytes_text, clip, count_text, plural, seconds_text, shape_text
+from explorer.analysis.view.wording import bytes_text, clip, count_text, plural, seconds_text
+from explorer.graph.meta import shape_text
 from explorer.graph.view import Node, Notice
 
 _BAR = 10

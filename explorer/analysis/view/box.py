@@ -1,7 +1,8 @@
 """The node of the hierarchy, from which levels, details and comparisons are all derived."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+
+import msgspec
 
 from explorer.graph.model import Phase
 from explorer.graph.view import NodeKind
@@ -9,8 +10,7 @@ from explorer.graph.view import NodeKind
 FOLDS: frozenset[NodeKind] = frozenset({"repeat", "group", "range", "plumbing"})
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Box:
+class Box(msgspec.Struct, eq=False):
     """A call, an operator, a tensor at the graph's edge, or a fold of several boxes."""
 
     kind: NodeKind
@@ -24,7 +24,7 @@ class Box:
     reads: tuple[int, ...] = ()  # the tensors that a leaf without an operator takes
     value: int | None = None  # the tensor that an input, an output or a gap stands for
     hidden: tuple[int, ...] = ()  # autograd's own operators, which count here but are not drawn
-    children: list["Box"] = field(default_factory=list)
+    children: "Sequence[Box]" = ()
     structure: int = 0  # a hash that structurally equal boxes share
     size: int = 0  # visible operators inside
     # Set once the tree is complete. It and its descendants are `Hierarchy.boxes[index:end]`.
@@ -33,10 +33,8 @@ class Box:
     index: int = 0
     end: int = 0
 
-    @property
-    def own_ops(self) -> tuple[int, ...]:
-        """The operators that are in this box and in none of its children."""
-        return self.hidden if self.op is None else (self.op, *self.hidden)
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.key or self.label!r}>"
 
     @property
     def is_primitive(self) -> bool:

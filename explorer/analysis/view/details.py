@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import TypeVar
 
 from explorer.analysis.exclusions import Operand, operands
-from explorer.analysis.view.box import Box
+from explorer.analysis.view.box import FOLDS, Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.nodes import Parameters
-from explorer.analysis.view.wiring import Wire, Wiring, user_level
-from explorer.analysis.view.wording import clip, meta_text, short_op
+from explorer.analysis.view.wiring import STATE_ROLES, Wire, Wiring, user_level
+from explorer.analysis.view.wording import clip, short_op
+from explorer.graph.meta import meta_text
 from explorer.graph.model import Capture, Site, State, Value
 from explorer.graph.view import Details, Link, Node, Notice, Tensor
 
@@ -143,12 +144,12 @@ class Inspector:
         return Tensor(first, state.name, meta, state.role, state.nbytes, stats, links, "; ".join(filter(None, notes)))
 
     def _captures(self, box: Box, wires: list[Wire]) -> list[Capture]:
-        """In order of first use, except that a model's many parameters come after the rest."""
+        """In order of first use, except that a model's many parameters, and then nameless tensors, come last."""
         captures = self._graph.captures
         used = {wire.tensor for wire in wires} | ({box.value} if box.kind == "input" else set())
         found = sorted(self._capture_of[tensor] for tensor in used if tensor in self._capture_of)
         chosen = captures if box.kind == "root" else [captures[index] for index in found]
-        return sorted(chosen, key=lambda capture: capture.role in ("parameter", "buffer", "optimizer_state"))
+        return sorted(chosen, key=lambda capture: (not capture.by_ref, capture.role in STATE_ROLES))
 
     def _capture(self, capture: Capture) -> Tensor:
         note = f"defined in {capture.defined_in}" if capture.defined_in else "" if capture.by_ref else "has no name"
@@ -219,7 +220,14 @@ def _link(box: Box) -> Link:
     return Link(box.key, box.label if box.phase == "forward" else f"{box.label} ({box.phase})")
 
 
-def _seen_from(box: Box, other: Box) -> Box:
-    """The box to go to for a leaf elsewhere: the call that the user wrote, unless both are parts of that call."""
-    call = user_level(other)
-    return other if call.holds(box) else call
+def _seen_from(box: Box, leaf: Box) -> Box:
+    """The box to go to for a leaf elsewhere: the neighbour that holds it or, in another phase, its own call."""
+    if leaf.phase != box.phase:
+        return user_level(leaf)
+    seen = leaf
+    for outer in leaf.lineage():
+        if outer.holds(box):
+            break
+        if outer.kind not in FOLDS and outer.kind != "statement":
+            seen = outer
+    return seen

@@ -31,7 +31,7 @@ def split_into_ranges(boxes: list[Box]) -> list[Box]:
     """At most `MAX_CHILDREN` boxes that hold all of these."""
     while len(boxes) > MAX_CHILDREN:
         parts = _parts(boxes, min(math.isqrt(len(boxes)) * 2, MAX_CHILDREN))
-        boxes = [enclose("range", _span(part), part, plural(len(part), "box")) for part in parts]
+        boxes = [enclose("range", _span(part), part, plural(sum(box.size for box in part), "op")) for part in parts]
     return boxes
 
 
@@ -74,8 +74,11 @@ def _repeat(members: list[list[Box]]) -> Box:
             for number, member in enumerate(members, 1)
         ]
         name, caption = _name_of_body(first, looped)
+    each = 1  # members in each of `boxes`
     while len(boxes) > MAX_CHILDREN:
-        boxes = [enclose("repeat", _span(part), part) for part in _parts(boxes, MAX_CHILDREN)]
+        parts = [(at * each, boxes[at : at + MAX_CHILDREN]) for at in range(0, len(boxes), MAX_CHILDREN)]
+        each *= MAX_CHILDREN
+        boxes = [enclose("repeat", f"{at + 1:,} to {min(at + each, len(members)):,}", part) for at, part in parts]
     return enclose("repeat", f"{name} {TIMES}{len(members):,}", boxes, caption)
 
 
@@ -95,7 +98,7 @@ def _name_of_body(body: list[Box], looped: bool) -> tuple[str, str]:
     return ("loop", names) if looped else (names, "")
 
 
-def _span(boxes: list[Box]) -> str:
+def _span(boxes: Sequence[Box]) -> str:
     first, last = boxes[0], boxes[-1]
     while first.kind == "range":
         first = first.children[0]

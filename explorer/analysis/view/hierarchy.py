@@ -1,20 +1,21 @@
 """Turns a graph's call tree into the tree of boxes that is drawn."""
 
 import re
+from collections import defaultdict
+from functools import lru_cache
 from operator import attrgetter
 
-from explorer.analysis.view.box import Box, enclose
+from explorer.analysis.view import terminals
+from explorer.analysis.view.box import Box
 from explorer.analysis.view.folding import fold_repeats, split_into_ranges
 from explorer.analysis.view.keys import assign_keys
 from explorer.analysis.view.plumbing import Plumbing
-from explorer.analysis.view.wording import clip, meta_text, plural, short_op
+from explorer.analysis.view.wording import clip, short_op
 from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Call, Gap, Graph
 
 _FEW = 6  # a statement with no more children than this is not worth a box, nor are they worth folding as plumbing
 _MAX_DEPTH = 32  # deeper calls are laid side by side, so that a runaway recursion costs no more than a loop
-_MAX_INPUTS = 8
-_MAX_OUTPUTS = 4
 _NUMBER = re.compile(r"\d+")
 _GAP_CAPTIONS = {
     "thread": "another thread",
@@ -34,7 +35,9 @@ class Hierarchy:
         self.by_key = assign_keys(graph, self.boxes)
         self.of_op = [self.root] * len(graph.ops)
         for box in self.boxes:
-            for op in box.own_ops:
+            if box.op is not None:
+                self.of_op[box.op] = box
+            for op in box.hidden:
                 self.of_op[op] = box
         own = {box.call: box for box in self.boxes if box.call is not None}
         self.of_call: list[Box] = []  # a call without a box of its own is found in the one around it
@@ -54,6 +57,7 @@ class Hierarchy:
         return self.graph.calls[next(calls, 0)].module
 
 
+@lru_cache(maxsize=4096)
 def without_numbers(name: str) -> str:
     """What `h.3` and `h.4` have in common."""
     return _NUMBER.sub("0", name)
@@ -63,8 +67,8 @@ class _Builder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._plumbing = Plumbing(graph)
-        self._children: list[list[Box]] = [[] for _ in graph.calls]
-        self._hidden: list[list[int]] = [[] for _ in graph.calls]
+        self._children: defaultdict[int, list[Box]] = defaultdict(list)  # of the calls that are not yet closed
+        self._hidden: defaultdict[int, list[int]] = defaultdict(list)
         self._depths = [0]
         for call in graph.calls[1:]:
             self._depths.append(self._depths[call.parent or 0] + 1)
@@ -82,9 +86,9 @@ class _Builder:
         body = self._children[0]
         if len(body) == 1 and body[0].kind == "statement" and body[0].call != self._blamed:
             self._hidden[0] += body[0].hidden
-            body = body[0].children
+            body = list(body[0].children)
         body = split_into_ranges(fold_repeats(sorted(body, key=attrgetter("moment")), graph.sites))
-        children = [*_inputs(graph), *body, *_outputs(graph)]
+        children = [*terminals.inputs(graph), *body, *terminals.outputs(graph)]
         return Box(
             "root", graph.name, call=0, hidden=tuple(self._hidden[0]), children=children, size=sum(b.size for b in body)
         )
@@ -115,7 +119,7 @@ class _Builder:
 
     def _close(self, index: int) -> None:
         """Hands a call's box, or else its contents, to its parent."""
-        call, children = self._graph.calls[index], self._children[index]
+        call, children = self._graph.calls[index], self._children.pop(index, [])
         parent = call.parent or 0
         too_deep = self._depths[index] > _MAX_DEPTH and any(child.kind != "op" for child in children)
         if len(children) > 1 and not too_deep:
@@ -124,7 +128,7 @@ class _Builder:
             self._children[parent].append(self._box(index, split_into_ranges(children)))
         elif too_deep or not children or (len(children) <= _FEW and self._is_wrapper(call, children)):
             self._children[parent] += children
-            self._hidden[parent] += self._hidden[index]
+            self._hidden[parent] += self._hidden.pop(index, ())
         else:
             self._children[parent].append(self._box(index, children))
 
@@ -148,9 +152,9 @@ class _Builder:
         call = self._graph.calls[index]
         label, caption = self._title(call)
         box = Box(call.kind, label, caption, call.phase, call.start, call.site, index, children=children)
-        box.hidden = tuple(self._hidden[index])
+        box.hidden = tuple(self._hidden.pop(index, ()))
         if children:
-            box.moment, box.size = children[0].moment, sum(child.size for child in children)
+            box.moment, box.size = children[0].moment, sum([child.size for child in children])
         else:
             box.reads = tuple(tensor for tensor in call.inputs if tensor is not None)
         name = without_numbers(label) if call.kind in ("module", "update") else label
@@ -171,42 +175,6 @@ class _Builder:
 
 def _says_nothing_more(box: Box, only_child: Box) -> bool:
     return only_child.kind == "op" or (only_child.kind == "call" and box.kind in ("module", "function", "update"))
-
-
-def _inputs(graph: Graph) -> list[Box]:
-    unseen = {gap.value for gap in graph.gaps}
-    boxes = [
-        _terminal(graph, Box("input", clip(capture.name)), capture.value)
-        for capture in graph.captures
-        if capture.role in ("input", "activation") and capture.value is not None and capture.value not in unseen
-    ]
-    if len(boxes) <= _MAX_INPUTS:
-        return boxes
-    return [enclose("range", plural(len(boxes), "input"), split_into_ranges(boxes))]
-
-
-def _outputs(graph: Graph) -> list[Box]:
-    """The results that were left in variables. A training step has none: it ends in its backward or its update."""
-    if any(op.phase != "forward" for op in graph.ops):
-        return []
-    read = {tensor for op in graph.ops if not op.internal for tensor in op.inputs}
-    results: dict[int, str] = {}
-    for name, tensor in graph.variables:
-        # What is read again is an intermediate result, and its name labels an edge.
-        if graph.values[tensor].producer is not None and (tensor not in read or graph.origin != "run"):
-            results.setdefault(tensor, name)
-    plainest = sorted(results, key=lambda tensor: results[tensor].count(".") + results[tensor].count("["))
-    if len(plainest) > _MAX_OUTPUTS:  # a cache or a list of states; the inspector lists those
-        plainest = [tensor for tensor in plainest if "[" not in results[tensor]] or plainest
-    return [
-        _terminal(graph, Box("output", clip(results[tensor]), reads=(tensor,)), tensor)
-        for tensor in plainest[:_MAX_OUTPUTS]
-    ]
-
-
-def _terminal(graph: Graph, box: Box, tensor: int) -> Box:
-    box.value, box.caption, box.structure = tensor, meta_text(graph.values[tensor]), hash((box.kind, box.label))
-    return box
 
 
 def _number(root: Box) -> list[Box]:

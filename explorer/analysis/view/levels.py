@@ -4,14 +4,14 @@ from collections import defaultdict
 
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
-from explorer.analysis.view.wiring import Wire, Wiring
-from explorer.analysis.view.wording import clip, plural, shape_text
+from explorer.analysis.view.wiring import STATE_ROLES, Wire, Wiring
+from explorer.analysis.view.wording import clip, plural
 from explorer.graph.flow import EdgeKind
+from explorer.graph.meta import shape_text
 from explorer.graph.view import Edge
 
 _MAX_PARALLEL = 4  # more lines than this between two boxes become one
 _MAX_FAN_OUT = 4  # a tensor that more boxes than this read is tagged
-_STATE = frozenset({"parameter", "buffer", "optimizer_state"})
 
 Ends = tuple[Box | None, Box]
 
@@ -74,7 +74,7 @@ class Edges:
     def _is_aside(self, wire: Wire) -> bool:
         """Saved tensors, finished gradients and state pass between phases by the hundred, so they get no lines."""
         role = self._values[wire.tensor].role
-        if wire.kind == "saved" or role in _STATE:
+        if wire.kind == "saved" or role in STATE_ROLES:
             return True
         return wire.source is not None and wire.source.phase == "backward" and wire.target.phase != "backward"
 

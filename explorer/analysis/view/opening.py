@@ -44,8 +44,8 @@ def _hides_layers(block: Box, around: Box, part: Box) -> bool:
 
 def _holds_layers(repeat: Box) -> bool:
     """Whether its members are a model's blocks, rather than passes of a loop that calls one module again."""
-    first, second = repeat.children[:2]
-    return first.kind == "module" and first.label != second.label
+    first, last = repeat.children[0], repeat.children[-1]
+    return first.kind == "module" and first.label != last.label
 
 
 def _main_child(box: Box) -> Box | None:

@@ -7,8 +7,9 @@ from itertools import islice
 
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
-from explorer.analysis.view.wording import meta_text
 from explorer.graph.errors import ExplorerValueError
+from explorer.graph.meta import meta_text
+from explorer.graph.model import Graph
 
 MAX_HITS = 200
 
@@ -17,26 +18,21 @@ class Index:
     """The searchable text of every box. Most boxes share theirs with many others, so each text is tried once."""
 
     def __init__(self, tree: Hierarchy) -> None:
-        graph = tree.graph
+        graph, self._boxes = tree.graph, tree.boxes
+        looks = [hash((v.shape, v.dtype, v.device, v.stop_gradient, v.type, v.layout)) for v in graph.values]
         variables = {tensor: name for name, tensor in graph.variables}
+        for tensor in variables:
+            looks[tensor] = tensor
         alike: dict[tuple[object, ...], list[int]] = {}
-        texts: list[tuple[str, ...]] = []
+        self._entries: list[tuple[str, list[int]]] = []
         for box in tree.boxes[1:]:
-            name, tensors = _subject(tree, box)
-            values = [graph.values[tensor] for tensor in tensors]
-            names = [variables[tensor] for tensor in tensors if tensor in variables]
-            traits = (
-                box.label,
-                box.caption,
-                name,
-                *names,
-                *[(v.shape, v.dtype, v.device, v.stop_gradient) for v in values],
-            )
-            if traits not in alike:
-                texts.append((box.label, box.caption, name, *names, *map(meta_text, values)))
-            alike.setdefault(traits, []).append(box.index)
-        self._boxes = tree.boxes
-        self._entries = [("\n".join(text), indices) for text, indices in zip(texts, alike.values(), strict=True)]
+            name, tensors = _subject(graph, box)
+            traits = (box.label, box.caption, name, *map(looks.__getitem__, tensors))
+            if (indices := alike.get(traits)) is None:
+                indices = alike[traits] = []
+                results = (f"{variables.get(tensor, '')}\n{meta_text(graph.values[tensor])}" for tensor in tensors)
+                self._entries.append(("\n".join((box.label, box.caption, name, *results)), indices))
+            indices.append(box.index)
 
     def find(self, query: str) -> list[Box]:
         """The first boxes, in running order, that have all the words of `query` or that match a `/regex/`."""
@@ -47,9 +43,8 @@ class Index:
         return [self._boxes[index] for index in islice(found, MAX_HITS)]
 
 
-def _subject(tree: Hierarchy, box: Box) -> tuple[str, tuple[int, ...]]:
+def _subject(graph: Graph, box: Box) -> tuple[str, tuple[int, ...]]:
     """A box's module path and operator, and the tensors that it gives."""
-    graph = tree.graph
     name = ""
     tensors: tuple[int, ...] = () if box.value is None else (box.value,)
     if box.kind == "module" and box.call is not None:

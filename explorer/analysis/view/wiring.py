@@ -1,14 +1,21 @@
 """Which leaf hands which tensor to which."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+
+import msgspec
 
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.graph.flow import EdgeKind, uses
 
+_TARGET = attrgetter("target.index")
+STATE_ROLES = frozenset({"parameter", "buffer", "optimizer_state"})
 
-class Wire(NamedTuple):
+
+class Wire(msgspec.Struct, gc=False):
     """One use of a tensor. It has no `source` if it came from outside and has no box, as a parameter has none."""
 
     source: Box | None
@@ -33,27 +40,28 @@ class Wiring:
         for box in tree.boxes:
             if box.value is not None and box.kind != "output":
                 self.makers[box.value] = box
-        self.into: list[list[Wire]] = [[] for _ in tree.boxes]  # by the target's index
-        self.readers: dict[int, list[Wire]] = {}  # by tensor
-        self._connect()
+        self._wires = sorted(self._connect(), key=_TARGET)
 
-    def _connect(self) -> None:
-        graph, of_op = self._tree.graph, self._tree.of_op
-        for use in uses(graph):
-            target = of_op[use.target]
-            if target.op == use.target:
-                tensor, kind = self.original(use.tensor), use.kind
-                if tensor != use.tensor and target.phase == "backward" and graph.values[tensor].role != "gradient":
-                    kind = "saved"
-                self._add(target, tensor, kind, use.argument)
+    def _connect(self) -> Iterator[Wire]:
+        graph, of_op, originals = self._tree.graph, self._tree.of_op, self._originals
+        for _, op, tensor, argument, kind in uses(graph):
+            target = of_op[op]
+            if target.op == op:
+                if tensor in originals:
+                    tensor = originals[tensor]
+                    kind = "saved" if target.phase == "backward" and graph.values[tensor].role != "gradient" else kind
+                yield Wire(self.makers[tensor], target, tensor, kind, argument)
         for box in self._tree.boxes:
             for tensor in box.reads:
-                self._add(box, self.original(tensor), "data", "")
+                yield Wire(self.makers[self.original(tensor)], box, self.original(tensor), "data")
 
-    def _add(self, target: Box, tensor: int, kind: EdgeKind, argument: str) -> None:
-        wire = Wire(self.makers[tensor], target, tensor, kind, argument)
-        self.into[target.index].append(wire)
-        self.readers.setdefault(tensor, []).append(wire)
+    @cached_property
+    def readers(self) -> dict[int, list[Wire]]:
+        """The wires that carry each tensor."""
+        found: dict[int, list[Wire]] = {}
+        for wire in self._wires:
+            found.setdefault(wire.tensor, []).append(wire)
+        return found
 
     def original(self, tensor: int) -> int:
         """The tensor itself, or the one that it is autograd's stored copy of."""
@@ -61,7 +69,8 @@ class Wiring:
 
     def wires_inside(self, box: Box) -> list[Wire]:
         """The wires that end in a box."""
-        return [wire for wires in self.into[box.index : box.end] for wire in wires]
+        wires = self._wires
+        return wires[bisect_left(wires, box.index, key=_TARGET) : bisect_left(wires, box.end, key=_TARGET)]
 
     def reachable(self, start: Box, *, upstream: bool) -> set[Box]:
         """The leaves outside a box that feed it, or that it feeds, however indirectly."""

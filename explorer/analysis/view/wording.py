@@ -2,11 +2,10 @@
 
 from functools import lru_cache
 
-from explorer.graph.model import Shape, Value
-
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 
+@lru_cache(maxsize=4096)
 def clip(text: str, width: int = 40) -> str:
     """One line of at most `width` characters.
 
@@ -35,31 +34,6 @@ def short_op(name: str) -> str:
     """
     parts = name.replace("::", ".").split(".")
     return parts[1] if len(parts) > 1 else name
-
-
-@lru_cache(maxsize=4096)
-def shape_text(shape: Shape | None) -> str:
-    """A shape, with `?` for what is unknown.
-
-    >>> shape_text((8, "seq", None)), shape_text(None)
-    ('[8, seq, ?]', '[…]')
-    """
-    return "[…]" if shape is None else "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
-
-
-def meta_text(value: Value) -> str:
-    """`float32[8, 128] grad`, or the type of what is not a tensor."""
-    if value.shape is None and value.dtype is None:
-        return value.type or "unknown"
-    parts = (
-        (value.dtype or "") + shape_text(value.shape),
-        value.stop_gradient is False and "grad",
-        value.device != "cpu" and value.device,
-        value.layout != "strided" and value.layout,
-        value.type != "Tensor" and value.type,
-        value.placement,
-    )
-    return " ".join(part for part in parts if part)
 
 
 def bytes_text(count: float) -> str:
