@@ -1,0 +1,53 @@
+"""The boxes of the tensors that enter and leave a trace."""
+
+from explorer.analysis.saves import was_run
+from explorer.analysis.view.box import Box, enclose
+from explorer.analysis.view.folding import split_into_ranges
+from explorer.analysis.view.wording import clip, plural
+from explorer.graph.meta import meta_text
+from explorer.graph.model import Graph
+
+_MAX_INPUTS = 8
+_MAX_OUTPUTS = 4
+
+
+def inputs(graph: Graph) -> list[Box]:
+    """The data that came from outside. Parameters, state and constants live inside the boxes that use them."""
+    unseen = {gap.value for gap in graph.gaps}
+    boxes = [
+        _terminal(graph, Box("input", clip(capture.name)), capture.value)
+        for capture in graph.captures
+        if capture.role in ("input", "activation") and capture.value is not None and capture.value not in unseen
+    ]
+    if len(boxes) <= _MAX_INPUTS:
+        return boxes
+    return [enclose("range", plural(len(boxes), "input"), split_into_ranges(boxes))]
+
+
+def outputs(graph: Graph) -> list[Box]:
+    """The results that were left in variables. A training step has none: it ends in its backward or its update."""
+    if any(op.phase != "forward" for op in graph.ops):
+        return []
+    outermost = [0]  # for each call, the statement that it is in
+    for index, call in enumerate(graph.calls[1:], 1):
+        outermost.append(outermost[call.parent] if call.parent else index)
+    last_reader = {tensor: op for op in graph.ops if not op.internal for tensor in op.inputs}
+    results: dict[int, str] = {}
+    for name, tensor in graph.variables:
+        if (producer := graph.values[tensor].producer) is not None:
+            maker = graph.ops[producer]
+            # What a later statement reads is an intermediate result, and its name labels an edge.
+            if outermost[last_reader.get(tensor, maker).call] == outermost[maker.call] or not was_run(graph):
+                results.setdefault(tensor, name)
+    plainest = sorted(results, key=lambda tensor: results[tensor].count(".") + results[tensor].count("["))
+    if len(plainest) > _MAX_OUTPUTS:  # a cache or a list of states; the inspector lists those
+        plainest = [tensor for tensor in plainest if "[" not in results[tensor]] or plainest
+    return [
+        _terminal(graph, Box("output", clip(results[tensor]), reads=(tensor,)), tensor)
+        for tensor in plainest[:_MAX_OUTPUTS]
+    ]
+
+
+def _terminal(graph: Graph, box: Box, tensor: int) -> Box:
+    box.value, box.caption, box.structure = tensor, meta_text(graph.values[tensor]), hash((box.kind, box.label))
+    return box
