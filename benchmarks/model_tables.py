@@ -5,6 +5,7 @@ python benchmarks/model_tables.py
 
 import gc
 import sys
+import time
 import timeit
 
 import torch
@@ -18,7 +19,10 @@ TARGET = 10
 def ratio(module: nn.Module, optimizer: torch.optim.Optimizer | None) -> float:
     model = explorer.Model(module, optimizer)
     runs = (lambda: [parameter.shape for _, parameter in module.named_parameters()], model.parameters)
-    rounds = [[timeit.timeit(run, "gc.enable()", number=1, globals={"gc": gc}) for run in runs] for _ in range(15)]
+    rounds = [
+        [timeit.timeit(run, "gc.enable()", time.process_time, number=1, globals={"gc": gc}) for run in runs]
+        for _ in range(15)
+    ]
     bare, table = map(min, zip(*rounds, strict=True))
     print(f"{bare * 1000:7.1f} ms bare {table * 1000:7.1f} ms table {table / bare:5.1f} x", end="  ")
     return table / bare

@@ -1,5 +1,6 @@
 """A live view of a module."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 Row = TypeVar("Row", bound=Record)
 _WIDGET_HISTORY_ROWS = 20_000
+# `%explore net` makes a Model of its own, whose widget should still draw a watch that another one began.
+_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()  # by the module's id
+_displayed: weakref.WeakSet["Model"] = weakref.WeakSet()
 
 
 class Model:
@@ -86,7 +90,7 @@ class Model:
         """A recorder of the last `history` training steps. It keeps one copy of the trainable parameters."""
         if not isinstance(history, int) or isinstance(history, bool) or history < 1:
             raise ExplorerValueError(f"history must be a whole number of steps from 1 up, not {history!r}.")
-        self._watch = Watch(Watcher(self.module, history), self._redraw)
+        self._watch = _watches[id(self.module)] = Watch(Watcher(self.module, history), self._redraw)
         return self._watch
 
     def history(self) -> "pd.DataFrame":
@@ -202,6 +206,7 @@ class Model:
 
         if self._widget is None:
             self._widget = ModelWidget(script.type_name(members.unwrapped(self.module)), self._widget_tables)
+            _displayed.add(self)
         return self._widget._repr_mimebundle_(**options)
 
     def _tensors(self, kind: members.Kind, stats: bool) -> "pd.DataFrame":
@@ -228,13 +233,14 @@ class Model:
         shown = {
             name: table.dropna(axis="columns", how="all") if len(table) else table for name, table in tables.items()
         }
-        if self._watch:
-            shown["history"] = self._watch.history(max(2, _WIDGET_HISTORY_ROWS // max(1, len(tables["parameters"]))))
+        if watch := _watches.get(id(self.module)):
+            shown["history"] = watch.history(max(2, _WIDGET_HISTORY_ROWS // max(1, len(tables["parameters"]))))
         return shown
 
     def _redraw(self) -> None:
-        if self._widget is not None and self._widget.comm is not None:
-            self._widget.refresh()
+        for model in list(_displayed):
+            if model.module is self.module and model._widget is not None and model._widget.comm is not None:
+                model._widget.refresh()
 
 
 def _table(kind: type[Row], found: Iterable[Row]) -> "pd.DataFrame":

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from explorer.graph.model import Graph, Value
 from explorer.readers import state
-from explorer.readers.builder import Builder, Ref, Text, non_tensor, refs
+from explorer.readers.builder import Builder, Text, non_tensor, refs
 from explorer.readers.sites import Frames, from_source_range
 from explorer.runtime import members, script
 
@@ -34,11 +34,11 @@ class _Reader:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._made: dict[int, Any] = {}  # a Ref or a constant, by value id
+        self._members: dict[str, Any] = {}  # likewise, by name
         self._modules: dict[int, tuple[str, nn.Module]] = {}
-        self._tensors: dict[str, Ref] = {}
 
     def own(self, module: nn.Module, value: Any) -> None:
-        self._tensors = state.add_all(self.builder, module)
+        self._members = state.add_all(self.builder, module)
         self._modules[value.unique()] = ("", module)
         self.bind([value], [Text("self")])
 
@@ -80,6 +80,8 @@ class _Reader:
         elif kind == "prim::GetAttr" and node.input().unique() in self._modules:
             meaning = self._member(node)
         else:
+            if kind == "prim::SetAttr" and (owner := self._modules.get(node.inputsAt(0).unique())):
+                self._members[members.join(owner[0], node.s("name"))] = self._made[node.inputsAt(1).unique()]
             return False
         self.bind(node.outputs(), [meaning])
         return True
@@ -96,9 +98,9 @@ class _Reader:
 
     def _captured(self, constant: Any, name: str) -> Any:
         if isinstance(constant, Tensor):
-            if name not in self._tensors:
-                self._tensors[name] = self.builder.outside(state.describe(constant), name, "constant")
-            return self._tensors[name]
+            if name not in self._members:
+                self._members[name] = self.builder.outside(state.describe(constant), name, "constant")
+            return self._members[name]
         if isinstance(constant, list | tuple):
             return [self._captured(item, f"{name}[{at}]") for at, item in enumerate(constant)]
         plain = isinstance(constant, int | float | complex | str | torch.device | None)
@@ -109,8 +111,8 @@ class _Reader:
         if name in module._modules:
             self._modules[node.output().unique()] = (members.join(path, name), module._modules[name])  # type: ignore[assignment]
             return Text(members.join(path, name))
-        if members.join(path, name) in self._tensors:
-            return self._tensors[members.join(path, name)]
+        if members.join(path, name) in self._members:
+            return self._members[members.join(path, name)]
         value = script.attributes(module).get(name)
         # An LSTM reads its weights from a list, in which they are the same tensors.
         own = {id(tensor): key for key, tensor in module._parameters.items()}
@@ -118,7 +120,7 @@ class _Reader:
             return [self._captured(item, members.join(path, own[id(item)])) for item in value]
         packed = [members.join(path, key) for key, _ in members.packed_weights(module)] if "packed" in name else []
         weights = [
-            self._tensors[key] for key in (n.replace("._packed_params", "") for n in packed) if key in self._tensors
+            self._members[key] for key in (n.replace("._packed_params", "") for n in packed) if key in self._members
         ]
         return weights or self._captured(value, members.join(path, name))
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from explorer.graph.model import Shape
@@ -18,10 +19,14 @@ from explorer.runtime import sizes
 _PAYLOADS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensor", "tensors")
 
 
+def _dtensor_class() -> Any:
+    """Its module is slow to import, and no DTensor can exist until someone has."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+
+
 def is_dtensor(tensor: Tensor) -> bool:
-    """Whether this is a DTensor. Its module is slow to import, and none can exist until someone has."""
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(tensor, kind)
+    """Whether this is a DTensor."""
+    return isinstance(tensor, _dtensor_class())
 
 
 def local(tensor: Any) -> Tensor:
@@ -54,7 +59,33 @@ def collective_attributes(op: object, arguments: Mapping[str, object], nbytes: i
         nbytes = 0  # Its tensor only names a device.
     elif sent:
         nbytes = sum(sizes.nbytes(leaf) or 0 for leaf in tree_leaves(sent) if isinstance(leaf, Tensor))
-    return ("group", _describe(group)), ("bytes", str(nbytes))
+    found = ("group", _describe(group)), ("bytes", str(nbytes))
+    if isinstance(reduction := arguments.get("reduce_op"), torch.ScriptObject):
+        return *found, ("reduce_op", dist.ReduceOp.RedOpType(reduction.op()).name.lower())
+    return found
+
+
+class Redistributions(TorchDispatchMode):
+    """Notes the collectives that DTensor starts inside one of its operators, as attributes for that operator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.attributes: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is _dtensor_class() for kind in types):
+            return NotImplemented  # DTensor goes first, and its local operators come back here.
+        if "c10d" in func.namespace:
+            names = (argument.name for argument in func._schema.arguments)
+            if found := dict(collective_attributes(func, dict(zip(names, args, strict=False), **kwargs or {}), 0)):
+                self.attributes += (
+                    ("collective", f"{func.__name__.partition('.')[0]} of {found['bytes']} bytes in {found['group']}"),
+                )
+        return func(*args, **kwargs or {})
 
 
 def written_arguments(op: OpOverload) -> tuple[str, ...]:
@@ -62,7 +93,7 @@ def written_arguments(op: OpOverload) -> tuple[str, ...]:
     schema = op._schema
     if schema.name == "fsdp::all_gather_copy_in":
         return ("all_gather_output",)
-    if op.namespace != "c10d" or not schema.name.endswith("_") or "barrier" in schema.name:
+    if op.namespace != "c10d" or not schema.name.endswith(("_", "barrier")):
         return ()
     tensors = [argument.name for argument in schema.arguments if "Tensor" in str(argument.type)]
     return tuple(tensors[:1])

@@ -144,7 +144,7 @@ def clone(root: nn.Module) -> nn.Module:
 def _copy_if_awkward(tensor: Tensor) -> Tensor | None:
     """A copy of a tensor that refuses `deepcopy`, or None for any other."""
     if is_lazy(tensor):
-        return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[call-overload, no-any-return]
+        return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[call-arg, arg-type]
     if not tensor.is_leaf:  # `weight_norm` and cached activations leave these on a module.
         return tensor.detach().clone()
     if tensor.layout is torch.strided:

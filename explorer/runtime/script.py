@@ -115,7 +115,8 @@ def define(module: Any, source: str) -> None:
 def attributes(module: Any) -> dict[str, object]:
     """A TorchScript module's own attributes, its parameters and buffers among them."""
     found = {}
-    for name, (kind, _) in torch._C.ConcreteModuleType.from_jit_type(module._c._type()).get_attributes().items():
+    declared: Any = torch._C.ConcreteModuleType.from_jit_type(module._c._type())
+    for name, (kind, _) in declared.get_attributes().items():
         try:
             found[name] = module._c.getattr(name)
         except RuntimeError:  # An instance of a class that this process has not defined.

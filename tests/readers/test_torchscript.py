@@ -151,3 +151,17 @@ def test_a_reader_depends_on_a_write_through_a_view():
 def test_an_unknown_method_lists_the_known():
     with pytest.raises(ExplorerError, match=r"Block has no compiled method 'encode'. It has: forward"):
         read(torch.jit.script(Block()), "encode")
+
+
+def test_a_rebound_buffer_is_read_from_its_assignment():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(1))
+
+        def forward(self, x):
+            self.total = self.total + x
+            return self.total * 2
+
+    graph = read(torch.jit.script(Total()))
+    assert graph.ops[-1].inputs == graph.ops[0].outputs
