@@ -11,6 +11,7 @@ import { IconButton } from "./panels/Icon";
 import { amountsOf, Inspector } from "./panels/Inspector";
 import { Outline } from "./panels/Outline";
 import { Results, useSearch } from "./panels/Results";
+import { isStale } from "./panels/Tensors";
 import { Shell } from "./Shell";
 import { ColourPicker, ExportMenu, SearchField, Shortcuts, WindowTools } from "./Toolbar";
 import { DataTable } from "./tables/DataTable";
@@ -66,7 +67,7 @@ function Alerts({ view, onClick }: { view: Controller; onClick: () => void }) {
   const { notices = [] } = view.options.snapshot.overview;
   const has = (severity: Notice["severity"]) => notices.some((notice) => notice.severity === severity);
   const worst = has("error") ? "error" : has("warning") ? "warning" : "info";
-  const stale = Object.values(view.stale).filter((status) => status !== "same").length;
+  const stale = Object.values(view.stale).filter(isStale).length;
   return (
     <>
       {notices.length > 0 && (

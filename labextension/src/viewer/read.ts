@@ -4,7 +4,7 @@ import { checkContrast, checkSnapshot, Refusal } from "./check";
 import { bytes } from "./format";
 import type { Contrast, Snapshot } from "./wire";
 
-const FORMAT = "explorer-trace";
+const FORMAT = "explorer";
 const VERSION = 1;
 const LARGEST = 256 * 1024 ** 2;
 

@@ -9,8 +9,9 @@ import { neighbours } from "../neighbours";
 import { IconButton } from "../panels/Icon";
 import type { Hit } from "../wire";
 import { Camera } from "./camera";
-import { Breadcrumbs, Legend, Status } from "./Floating";
+import { Below, Breadcrumbs, Legend, Status } from "./Floating";
 import { actionFor } from "./keys";
+import { Minimap } from "./Minimap";
 import { classes, FrameView, type Marks } from "./Picture";
 
 function hitCounts(hits: readonly Hit[]): Marks["hits"] {
@@ -97,7 +98,6 @@ export function Canvas({ view }: { view: Controller }) {
         // biome-ignore lint/a11y/noNoninteractiveTabindex: an application takes the keyboard
         tabIndex={0}
         onKeyDown={onKeyDown}
-        onPointerDown={(event) => event.currentTarget.focus({ preventScroll: true })}
         onClick={onClick}
         onDblClick={onClick}
       >
@@ -110,7 +110,8 @@ export function Canvas({ view }: { view: Controller }) {
       </span>
       {scene?.boxes.size === 0 && <p class="tx-empty">No tensor work was recorded.</p>}
       {hinted && <p class="tx-float tx-hint">Click to scroll the graph. Ctrl + wheel zooms.</p>}
-      {marks.colouring && <Legend colouring={marks.colouring} />}
+      {marks.colouring ? <Legend colouring={marks.colouring} /> : camera && <Below view={view} camera={camera} />}
+      {scene && camera && <Minimap scene={scene} camera={camera} selection={marks.selection} />}
       <Status view={view} />
       <div class="tx-float tx-zoom">
         <IconButton icon="plus" label="Zoom in" onClick={() => camera?.zoomBy(1.25)} />

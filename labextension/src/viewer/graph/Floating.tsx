@@ -2,8 +2,9 @@
 
 import type { Colouring } from "../colouring";
 import type { Controller } from "../controller";
-import { useTicks } from "../hooks";
+import { useChanges, useTicks } from "../hooks";
 import { IconButton } from "../panels/Icon";
+import type { Camera } from "./camera";
 
 export function Breadcrumbs({ view }: { view: Controller }) {
   const { source, state, options } = view;
@@ -21,6 +22,23 @@ export function Breadcrumbs({ view }: { view: Controller }) {
           onClick={() => view.goTo(key)}
         >
           {label}
+        </button>
+      ))}
+    </nav>
+  );
+}
+
+/** In the first view, names the last steps of the cell if they are out of sight below. */
+export function Below({ view, camera }: { view: Controller; camera: Camera }) {
+  useChanges(camera);
+  const { y, height } = camera.seen;
+  const hidden = view.scene?.root.boxes.filter((box) => box.y > y + height && box.node.ops) ?? [];
+  return camera.touched || hidden.length === 0 ? null : (
+    <nav class="tx-float tx-crumbs tx-below" aria-label="Further down">
+      ↓
+      {hidden.slice(-3).map(({ node }) => (
+        <button key={node.key} type="button" onClick={() => view.goTo(node.key)}>
+          {node.label}
         </button>
       ))}
     </nav>

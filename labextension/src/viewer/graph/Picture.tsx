@@ -64,7 +64,7 @@ function badgesOf(box: Box, marks: Marks): Array<{ kind: string; text: string }>
   const problem = node.failed ? "error" : node.severity === "info" ? null : node.severity;
   return [
     { kind: "amount", text: marks.colouring?.paint(node)?.note },
-    { kind: problem, text: problem && !inside && (node.failed ? "✕ failed" : "!") },
+    { kind: problem, text: problem && !inside && (node.failed ? "✕" : "!") },
     { kind: "hit", text: hidden > 0 && `${hidden} found` },
     { kind: role, text: role && (role === "input" ? "in" : "out") },
     { kind: "amount", text: marks.loading.has(node.key) && "waiting for the kernel…" },
@@ -72,12 +72,20 @@ function badgesOf(box: Box, marks: Marks): Array<{ kind: string; text: string }>
 }
 
 function Badges({ box, marks }: { box: Box; marks: Marks }) {
-  let right = box.width + 5;
-  return badgesOf(box, marks).map(({ kind, text }) => {
-    const width = Math.max(14, marks.measure(text, "small") + 10);
-    right -= width + 3;
+  const badges = badgesOf(box, marks).map((badge) => ({
+    ...badge,
+    width: Math.max(14, marks.measure(badge.text, "small") + 8),
+  }));
+  // At the right corner, but clear of the arrow in the middle.
+  let next = Math.max(
+    box.width / 2 + 7,
+    badges.reduce((left, { width }) => left - width - 2, box.width + 7),
+  );
+  return badges.map(({ kind, text, width }) => {
+    const left = next;
+    next += width + 2;
     return (
-      <g key={text} class={`tx-badge tx-${kind}`} transform={`translate(${right} -8)`}>
+      <g key={text} class={`tx-badge tx-${kind}`} transform={`translate(${left} -7)`}>
         <rect width={width} height={14} rx={7} />
         <text x={width / 2} y={7}>
           {text}
@@ -110,6 +118,7 @@ function BoxView({ box, marks }: { box: Box; marks: Marks }) {
         class={classes(classOf(node, Boolean(inside), marks), paint && "tx-painted")}
         style={paint && { "--tx-paint": paint.colour }}
         data-node={node.key}
+        data-failed={node.failed}
         data-open={node.children ? Boolean(inside) : undefined}
       >
         {node.kind === "repeat" && !inside && (

@@ -5,6 +5,7 @@ import { type D3ZoomEvent, type ZoomBehavior, type ZoomTransform, zoom, zoomIden
 import { clamp } from "../collections";
 import type { Move } from "../controller";
 import type { Rect, Scene } from "../layout/scene";
+import { Observable } from "../observable";
 
 const ZOOM_RANGE: [number, number] = [0.02, 3];
 /** Below this, a first view would be too small to read. */
@@ -18,7 +19,7 @@ export function framed(view: number, total: number, start: number, length: numbe
   return clamp(wish, view - total, 0);
 }
 
-export class Camera {
+export class Camera extends Observable {
   private view: ZoomTransform = zoomIdentity;
   private readonly behaviour: ZoomBehavior<SVGSVGElement, unknown>;
   private readonly surface: Selection<SVGSVGElement, unknown, null, undefined>;
@@ -30,6 +31,7 @@ export class Camera {
     private readonly stage: SVGGElement,
     onIdleWheel: () => void,
   ) {
+    super();
     this.behaviour = zoom<SVGSVGElement, unknown>()
       .scaleExtent(ZOOM_RANGE)
       .clickDistance(4)
@@ -41,6 +43,7 @@ export class Camera {
         this.touched ||= Boolean(sourceEvent);
         this.view = transform;
         stage.style.transform = `translate(${transform.x}px,${transform.y}px) scale(${transform.k})`;
+        this.notify();
       });
     this.surface = select(svg).call(this.behaviour).on("dblclick.zoom", null);
     const onWheel = (event: WheelEvent) => {
@@ -57,6 +60,17 @@ export class Camera {
 
   private get size(): [number, number] {
     return [this.svg.clientWidth, this.svg.clientHeight];
+  }
+
+  /** The part of the picture that is on screen. */
+  get seen(): Rect {
+    const [[x, y], [width, height]] = [this.view.invert([0, 0]), this.size];
+    return { x, y, width: width / this.view.k, height: height / this.view.k };
+  }
+
+  lookAt(x: number, y: number): void {
+    const [[width, height], { k }] = [this.size, this.view];
+    this.go(width / 2 - k * x, height / 2 - k * y, k, false);
   }
 
   /** How far a point on the screen is from a box's left side, in the picture's units. */
@@ -83,12 +97,17 @@ export class Camera {
   perform(move: Move, scene: Scene, before: Scene | null): void {
     const box = scene.boxes.get(move.key ?? "");
     if (move.kind === "start") this.start(scene, box);
-    else if (move.kind === "hold") {
-      const old = before?.boxes.get(move.key);
-      if (!box || !old) return;
-      const [was, is] = move.fromRight ? [old.width, box.width] : [move.dx, Math.min(move.dx, box.width - 12)];
-      this.pan(this.view.k * (old.x + was - box.x - is), this.view.k * (old.y - box.y), false);
-    } else if (box) this.show(scene, box, before === scene);
+    else if (box && move.kind === "hold") this.hold(move, box, before?.boxes.get(move.key) ?? box);
+    else if (box) this.show(scene, box, before === scene);
+  }
+
+  /** Keeps a box's heading under the pointer. One that opens past the right edge slides left, within that rule. */
+  private hold({ dx, fromRight }: { dx: number; fromRight?: boolean }, box: Rect, old: Rect): void {
+    const { x, width } = this.seen;
+    const overflow = Math.min(old.x + box.width + MARGIN - x - width, old.x - MARGIN - x);
+    const slide = box.width > old.width ? Math.max(0, overflow) : 0;
+    const [was, is] = fromRight ? [old.width, box.width] : [dx, Math.min(dx + slide, box.width - MARGIN)];
+    this.pan(this.view.k * (old.x + was - box.x - is), this.view.k * (old.y - box.y), false);
   }
 
   private start(scene: Scene, focus?: Rect): void {

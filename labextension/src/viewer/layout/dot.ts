@@ -10,6 +10,7 @@ import type { Side } from "./wiring";
 export type RunDot = (dot: string) => Promise<string>;
 
 const POINTS = 72;
+const KINK = 4;
 const QUICK_ABOVE = 200;
 /** The widest cell that Graphviz accepts. */
 const WIDEST = 65535;
@@ -17,6 +18,11 @@ const WIDEST = 65535;
 /** How far from its left side a route meets an open box, if it does so at a port. */
 export function portOffset({ wire, reversed }: Route, at: Item, side: Side): number | undefined {
   return reversed ? undefined : at.ports?.[side].get(side === "in" ? wire.to.port : wire.from.port);
+}
+
+/** Where across its row a route meets an item: at its port, or else at its centre. */
+export function across(route: Route, at: Item, side: Side): number {
+  return at.x + (portOffset(route, at, side) ?? at.width / 2) - at.width / 2;
 }
 
 /** A table of empty cells is the only way to give a Graphviz node ports at chosen places. */
@@ -38,10 +44,10 @@ function shape({ width, ports }: Item): string {
 }
 
 /** Straight long lines come first, then a straight main path. */
-function weight(upper: Item, lower: Item): number {
+function weight({ wire }: Route, upper: Item, lower: Item): number {
   const kinds = [upper.kind, lower.kind];
   if (kinds.every((kind) => kind === "lane")) return 12;
-  return kinds.includes("lane") || kinds.includes("tag") ? 1 : 4;
+  return kinds.includes("lane") || kinds.includes("tag") || wire.edges[0]?.kind === "saved" ? 1 : upper.feeds ? 3 : 4;
 }
 
 export function toDot(rows: readonly Item[][], routes: readonly Route[]): string {
@@ -55,7 +61,7 @@ export function toDot(rows: readonly Item[][], routes: readonly Route[]): string
         return offset === undefined ? names.get(at) : `${names.get(at)}:x${Math.round(offset)}`;
       };
       joined.add(lower.row);
-      return `${end(upper, "out")}->${end(lower, "in")}[weight=${weight(upper, lower)}]`;
+      return `${end(upper, "out")}->${end(lower, "in")}[weight=${weight(route, upper, lower)}]`;
     }),
   );
   const firsts = rows.map((row) => names.get(row[0] as Item));
@@ -75,5 +81,18 @@ export async function spread(rows: readonly Item[][], routes: readonly Route[], 
   if (items.length < 2) return;
   for (const [, index, x] of (await run(toDot(rows, routes))).matchAll(/^node n(\d+) (\S+)/gm)) {
     (items[Number(index)] as Item).x = Math.round(Number(x) * POINTS);
+  }
+  straighten(routes);
+}
+
+/** Rounding leaves kinks of a pixel or two in lines that Graphviz made straight. */
+function straighten(routes: readonly Route[]): void {
+  const steps = routes.flatMap((route) => route.stops.slice(1).map((lower, step) => ({ route, lower, step })));
+  const settled = new Set<Item>();
+  for (const { route, lower, step } of steps.sort((a, b) => a.lower.row - b.lower.row)) {
+    const kink = across(route, route.stops[step] as Item, "out") - across(route, lower, "in");
+    if (Math.abs(kink) > KINK || settled.has(lower)) continue;
+    lower.x += kink;
+    settled.add(lower);
   }
 }

@@ -1,10 +1,9 @@
 // Draws routes: straight down through a row, and a curve from one row to the next.
 
 import { clamp, groupBy, largest } from "../collections";
-import { portOffset } from "./dot";
+import { across, portOffset } from "./dot";
 import type { Item, Route } from "./rows";
-import type { Measure } from "./text";
-import { type Side, type Wire, wireLabel } from "./wiring";
+import type { Side, Wire } from "./wiring";
 
 export interface Band {
   readonly top: number;
@@ -22,13 +21,6 @@ export interface Line {
   readonly joins: readonly [string, string];
 }
 
-export interface Label {
-  readonly text: string;
-  readonly x: number;
-  readonly y: number;
-  readonly width: number;
-}
-
 /** A route with its position across each of its stops. */
 export interface Track extends Route {
   readonly xs: number[];
@@ -36,7 +28,6 @@ export interface Track extends Route {
 
 const SPACING = 12;
 const ARROW = 6;
-const STRAIGHT = 3;
 
 /** Spreads the lines over one side of each box, each as near as it can be to where it goes. */
 function attach(tracks: readonly Track[], side: Side): void {
@@ -49,7 +40,7 @@ function attach(tracks: readonly Track[], side: Side): void {
     );
     const aim = (group: Track[]) => group.reduce((sum, { xs }) => sum + (xs.at(next) as number), 0) / group.length;
     const groups = [...shared.values()].sort((a, b) => aim(a) - aim(b));
-    const reach = Math.max(0, box.width / 2 - (box.kind === "tag" ? 9 : 12));
+    const reach = Math.max(0, box.width / 2 - 9);
     const spacing = Math.min(SPACING, (2 * reach) / Math.max(1, groups.length - 1));
     let low = box.x - reach;
     groups.forEach((group, index) => {
@@ -63,10 +54,7 @@ function attach(tracks: readonly Track[], side: Side): void {
 
 export function tracksOf(routes: readonly Route[]): Track[] {
   const tracks = routes.map((route) => {
-    const xs = route.stops.map((stop, index) => {
-      const offset = portOffset(route, stop, index === 0 ? "out" : "in");
-      return offset === undefined ? stop.x : stop.x - stop.width / 2 + offset;
-    });
+    const xs = route.stops.map((stop, index) => across(route, stop, index === 0 ? "out" : "in"));
     return { ...route, xs };
   });
   attach(tracks, "out");
@@ -85,61 +73,48 @@ export function bandsOf(rows: readonly Item[][], tracks: readonly Track[], start
   const slight = (row?: Item[]) => row?.every(({ kind }) => kind !== "box");
   let bottom = start;
   return rows.map((row, index) => {
-    const gap = slight(rows[index - 1]) ? 16 : row[0]?.kind === "border" ? 22 : 28;
+    const gap = slight(rows[index - 1]) ? 16 : row[0]?.kind === "border" ? 22 : 26;
     const top = index === 0 ? start : bottom + gap + Math.round(Math.min(36, (swings[index] ?? 0) / 9));
     bottom = top + largest(row.map(({ height }) => height));
     return { top, bottom };
   });
 }
 
-/** A tag sits at the foot of its row when it feeds the box below. */
-export function topOf(one: Item, band: Band, feeds: boolean): number {
-  return one.kind === "tag" && feeds ? band.bottom - one.height : band.top;
+export function topOf(one: Item, band: Band): number {
+  return one.feeds ? band.bottom - one.height : band.top;
+}
+
+/** The four control points of the curve below one of a track's stops. */
+export function curveOf({ stops, xs }: Track, step: number, bands: readonly Band[]): Array<readonly [number, number]> {
+  const [x0, x1, upper, lower] = [
+    xs[step] as number,
+    xs[step + 1] as number,
+    stops[step] as Item,
+    stops[step + 1] as Item,
+  ];
+  const y0 = (bands[upper.row] as Band).bottom;
+  const y1 = (bands[lower.row] as Band).top - (lower.kind === "box" && !lower.ports ? ARROW : 0);
+  const bend = (y1 - y0) * 0.75;
+  return [
+    [x0, y0],
+    [x0, y0 + bend],
+    [x1, y1 - bend],
+    [x1, y1],
+  ];
 }
 
 export function draw(track: Track, bands: readonly Band[], height: number): Omit<Line, "joins"> {
   const { wire, reversed, stops, xs } = track;
-  const band = (one: Item) => bands[one.row] as Band;
   const [first, last] = [stops[0] as Item, stops.at(-1) as Item];
   const goesOn = last.kind === "border" || portOffset(track, last, "in") !== undefined;
-  const start = first.kind === "border" ? 0 : topOf(first, band(first), true) + first.height;
-  const end = last.kind === "border" ? height : band(last).top;
-  let path = `M${xs[0]} ${start}`;
-  for (let step = 1; step < stops.length; step++) {
-    const [x0, x1] = [xs[step - 1] as number, xs[step] as number];
-    if (x0 === x1) continue;
-    const y0 = band(stops[step - 1] as Item).bottom;
-    const y1 = band(stops[step] as Item).top - (step === stops.length - 1 && !goesOn ? ARROW : 0);
-    const bend = (y1 - y0) * (Math.abs(x1 - x0) < STRAIGHT ? 0.5 : 0.75);
-    path += `V${y0}C${x0} ${y0 + bend} ${x1} ${y1 - bend} ${x1} ${y1}`;
-  }
+  const start = first.kind === "border" ? 0 : topOf(first, bands[first.row] as Band) + first.height;
+  const end = last.kind === "border" ? height : (bands[last.row] as Band).top;
+  const curves = stops.slice(1).map((_, step) => {
+    const [from, ...rest] = curveOf(track, step, bands);
+    return xs[step] === xs[step + 1] ? "" : `V${from?.[1]}C${rest.flat().join(" ")}`;
+  });
   const head = (x: number | undefined, y: number, back: number) => `M${x} ${y}l-3.2 ${back}h6.4z`;
   const arrow = reversed ? head(xs[0], start, ARROW) : goesOn ? "" : head(xs.at(-1), end, -ARROW);
-  return { wire, x: xs[0] as number, path: `${path}V${arrow && !reversed ? end - 2 : end}`, arrow };
-}
-
-/** One label for each port that lines leave, in the gap below it, wherever it covers no other label. */
-export function labelsOf(tracks: readonly Track[], bands: readonly Band[], measure: Measure): Label[] {
-  const inner = tracks.filter(({ wire }) => wire.from.kind === "box");
-  const taken: Label[][] = bands.map(() => []);
-  for (const group of groupBy(inner, ({ wire }) => `${wire.from.item}\t${wire.from.port}`).values()) {
-    const swing = ({ xs }: Track) => Math.abs((xs[1] as number) - (xs[0] as number));
-    const track = group.reduce((best, other) => (swing(other) < swing(best) ? other : best));
-    const source = track.stops[0] as Item;
-    const text = wireLabel(group.flatMap(({ wire }) => wire.edges));
-    const saidInside = portOffset(track, source, "out") !== undefined;
-    if (!text || saidInside) continue;
-    const width = measure(text, "small");
-    const middle = ((track.xs[0] as number) + (track.xs[1] as number)) / 2;
-    const forksRight = group.some(({ xs }) => (xs[1] as number) > middle + STRAIGHT && swing(track) < SPACING);
-    const sides = [middle + 7, middle - 7 - width];
-    const places = swing(track) > 3 * SPACING ? [middle - width / 2, ...sides] : forksRight ? sides.reverse() : sides;
-    const row = taken[source.row] as Label[];
-    const x = places.find((left) =>
-      row.every((other) => left > other.x + other.width + 4 || other.x > left + width + 4),
-    );
-    const y = ((bands[source.row] as Band).bottom + (bands[source.row + 1] as Band).top) / 2 - 1;
-    if (x !== undefined) row.push({ text, x, y, width });
-  }
-  return taken.flat();
+  const path = `M${xs[0]} ${start}${curves.join("")}V${arrow && !reversed ? end - 2 : end}`;
+  return { wire, x: xs[0] as number, path, arrow };
 }

@@ -11,6 +11,8 @@ export interface Item {
   /** For an open box, how far each port is from its left side. */
   readonly ports?: Record<Side, ReadonlyMap<string, number>>;
   row: number;
+  /** Whether lines leave it and none arrives. It then sits at the foot of its row, near what it feeds. */
+  feeds?: boolean;
   /** Its centre. */
   x: number;
 }
@@ -55,6 +57,7 @@ function assignRows(order: readonly Item[], pairs: readonly Pair[]): void {
   const occupy = (one: Item, change: number) => {
     if (one.kind === "box") filled[one.row] = (filled[one.row] ?? 0) + change;
   };
+  for (const one of order) one.feeds = one.kind !== "border" && below.has(one) && !above.has(one);
   const anchored = new Set(order.filter((one) => one.kind === "border"));
   const inner = order.filter((one) => one.kind !== "border");
   inner.forEach((one, index) => {

@@ -5,7 +5,8 @@ import { clipped } from "../format";
 import { shownMember, type ViewState } from "../state";
 import type { Level, Node } from "../wire";
 import { portOffset, type RunDot, spread } from "./dot";
-import { type Band, bandsOf, draw, type Label, type Line, labelsOf, type Track, topOf, tracksOf } from "./lines";
+import { type Label, labelsOf } from "./labels";
+import { type Band, bandsOf, draw, type Line, type Track, topOf, tracksOf } from "./lines";
 import { arrange, type Item, item } from "./rows";
 import { BOX_HEIGHT, type Measure, STEPPER_WIDTH, TAG_HEIGHT, type Title, titleOf } from "./text";
 import { type Border, borderItem, emptyBorder, folded, type Side, type Wire, wiring } from "./wiring";
@@ -51,7 +52,7 @@ export interface Tools {
   readonly run: RunDot;
 }
 
-const PADDING = 16;
+const PADDING = 14;
 
 function extraItems(wires: readonly Wire[], measure: Measure): { items: Item[]; tags: Map<string, Wire> } {
   const items = new Map<string, Item>();
@@ -110,14 +111,14 @@ async function place(key: string, children: Child[], wires: Wire[], heading: num
   const width = 2 * Math.ceil(Math.max(heading, content + 2 * PADDING) / 2);
   const height = (bands.at(-1)?.bottom ?? BOX_HEIGHT) + (bordered(rows.at(-1)) ? 2 : PADDING);
   const shift = Math.round((width - content) / 2 - left);
-  const rect = (one: Item, feeds = false): Rect => {
-    const y = topOf(one, bands[one.row] as Band, feeds);
+  const rect = (one: Item): Rect => {
+    const y = topOf(one, bands[one.row] as Band);
     return { x: one.x - one.width / 2, y, width: one.width, height: one.height };
   };
   const tags = extra.items.flatMap((one) => {
     const wire = extra.tags.get(one.id);
     const tensor = wire?.edges[0]?.tensor ?? -1;
-    return wire ? { ...rect(one, wire.from.item === one.id), text: tagText(wire), tensor } : [];
+    return wire ? { ...rect(one), text: tagText(wire), tensor } : [];
   });
   const boxes = children.map((child, index) => ({ ...child, ...rect(own[index] as Item) }));
   const lines = tracks.map((track) => ({ ...draw(track, bands, height), joins: joinsOf(track) }));

@@ -14,6 +14,8 @@ export const TOGGLE_WIDTH = 24;
 export const STEPPER_WIDTH = 128;
 const MARGIN = 12;
 const SPACE = 7;
+/** Room for a line into the middle and one beside it. */
+const NARROWEST = 44;
 
 /** A box's words, each with its distance from the left side. */
 export interface Title {
@@ -39,7 +41,9 @@ export function titleOf(node: Node, measure: Measure): Title {
       return placed;
     });
   // An even width keeps a centred box on whole pixels.
-  return { words, width: 2 * Math.ceil((x - SPACE + MARGIN) / 2) };
+  const width = 2 * Math.ceil((x - SPACE + MARGIN) / 2);
+  const slack = Math.max(0, NARROWEST - width);
+  return { words: words.map((word) => ({ ...word, x: word.x + slack / 2 })), width: width + slack };
 }
 
 export function canvasMeasure(): Measure {

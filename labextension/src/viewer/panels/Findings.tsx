@@ -6,6 +6,10 @@ import type { Notice } from "../wire";
 const SIGNS = { error: "✕", warning: "!", info: "i" };
 const MOST_CARDS = 200;
 
+/** Messages put names between backticks. */
+const withCode = (message: string) =>
+  message.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? <code key={index}>{part}</code> : part));
+
 export function Findings({ notices, onGo }: { notices: readonly Notice[]; onGo?: (key: string) => void }) {
   return notices.slice(0, MOST_CARDS).map(({ kind, severity, message, key, site }, index) => {
     const content = (
@@ -16,7 +20,7 @@ export function Findings({ notices, onGo }: { notices: readonly Notice[]; onGo?:
           </span>
           {sentence(kind)}
         </b>
-        <span>{message}</span>
+        <span>{withCode(message)}</span>
         {site && !message.includes(`line ${site.line}`) && <small>{`${site.file}, line ${site.line}`}</small>}
       </>
     );

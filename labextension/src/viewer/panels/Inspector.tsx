@@ -11,8 +11,8 @@ import { TensorList } from "./Tensors";
 const LISTS = [
   ["inputs", "Inputs"],
   ["outputs", "Outputs"],
-  ["parameters", "Parameters"],
   ["captures", "Captures"],
+  ["parameters", "Parameters"],
   ["kept", "Backward keeps"],
   ["not_needed", "Backward does not need"],
 ] as const;
@@ -78,9 +78,21 @@ function Actions({ view, details }: { view: Controller; details: Details }) {
   );
 }
 
+/** A parameter is a capture too. It is listed once, with what both lists say of it. */
+function withoutRepeats({ captures = [], parameters = [] }: Details) {
+  return {
+    captures: captures.filter(({ name }) => !parameters.some((other) => other.name === name)),
+    parameters: parameters.map((own) => {
+      const capture = captures.find(({ name }) => name === own.name);
+      return capture ? { ...own, id: capture.id, note: [own.note, capture.note].filter(Boolean).join(", ") } : own;
+    }),
+  };
+}
+
 function Body({ view, details }: { view: Controller; details: Details }) {
   const { sites = [], attributes = [], notices = [] } = details;
   const omitted = new Map(details.omitted);
+  const lists = { ...details, ...withoutRepeats(details) };
   return (
     <>
       <Findings notices={notices} />
@@ -93,7 +105,10 @@ function Body({ view, details }: { view: Controller; details: Details }) {
       )}
       {LISTS.filter(([field]) => details[field]?.length).map(([field, title]) => (
         <Section key={field} title={title}>
-          <TensorList view={view} tensors={details[field] ?? []} omitted={omitted.get(field) ?? 0} field={field} />
+          <TensorList view={view} tensors={lists[field] ?? []} omitted={omitted.get(field) ?? 0} field={field} />
+          {field === "captures" && !omitted.has(field) && lists.captures.length < (details.captures?.length ?? 0) && (
+            <small>{lists.captures.length > 0 ? "and the" : "The"} parameters below</small>
+          )}
         </Section>
       ))}
       {attributes.length > 0 && (

@@ -1,16 +1,23 @@
-// The tree of boxes, each with its share of the whole. It opens and closes with the graph.
+// The tree of boxes, each with its share of the whole. It opens down to the selection.
 
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { METRICS } from "../colouring";
 import type { Controller } from "../controller";
-import { count } from "../format";
-import type { Frame } from "../layout/scene";
+import { count, messageOf } from "../format";
+import type { Source } from "../source";
+import { withKey } from "../state";
 import type { Node } from "../wire";
 import { keepInView, rove } from "./controls";
 import { Icon } from "./Icon";
 
 const OPERATORS = { title: "Operators", read: (node: Node) => node.ops, show: count };
-const MOST_ROWS = 1500;
+const ROWS_AT_FIRST = 20;
+
+interface Row {
+  readonly node: Node;
+  readonly depth: number;
+  readonly open: boolean;
+}
 
 /** What the bars measure: the colouring if it is an amount, else operators. */
 function metricOf(view: Controller) {
@@ -18,66 +25,85 @@ function metricOf(view: Controller) {
   return metric?.show ? { ...metric, show: metric.show } : OPERATORS;
 }
 
-/** A folded repeat lists all its members, so that the one with the largest share can be seen and picked. */
-function rowsOf(view: Controller, frame: Frame, depth: number): Array<{ node: Node; depth: number; open: boolean }> {
-  return (view.source.levels.get(frame.key)?.nodes ?? []).flatMap((node) => {
-    const inside = view.scene?.boxes.get(node.key)?.inside;
+function rowsOf(source: Source, expanded: readonly string[], key = "", depth = 0): Row[] {
+  return (source.levels.get(key)?.nodes ?? []).flatMap((node) => {
     if (node.kind === "input" || node.kind === "output") return [];
-    return [{ node, depth, open: Boolean(inside) }, ...(inside ? rowsOf(view, inside, depth + 1) : [])];
+    const open = expanded.includes(node.key) && source.levels.has(node.key);
+    return [{ node, depth, open }, ...(open ? rowsOf(source, expanded, node.key, depth + 1) : [])];
   });
 }
 
+/** As much of the first view as leaves the whole top level in sight. */
+function atFirst(source: Source): readonly string[] {
+  let expanded = source.snapshot.overview.open ?? [];
+  while (expanded.length > 0 && rowsOf(source, expanded).length > ROWS_AT_FIRST) expanded = expanded.slice(0, -1);
+  return expanded;
+}
+
+function OutlineRow(props: { view: Controller; row: Row; stop: boolean; onToggle: () => void }) {
+  const { view, row, onToggle } = props;
+  const { node, depth, open } = row;
+  const [metric, selected] = [metricOf(view), node.key === view.state.selection];
+  const [amount, total] = [node, view.options.snapshot.overview.root].map((box) => Number(metric.read(box) ?? 0));
+  const problem = node.failed ? "error" : node.severity !== "info" && node.severity;
+  const element = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => keepInView(selected ? element.current : null), [selected]);
+  return (
+    <div ref={element} class="tx-row" style={{ "--tx-depth": depth }}>
+      <button
+        type="button"
+        class="tx-twisty"
+        tabIndex={-1}
+        disabled={!node.children}
+        aria-label={open ? "Collapse" : "Expand"}
+        aria-expanded={open}
+        onClick={onToggle}
+      >
+        <Icon name="chevron" />
+      </button>
+      <button
+        type="button"
+        class="tx-pick"
+        title={`${node.label} ${node.caption ?? ""}`}
+        tabIndex={props.stop ? 0 : -1}
+        aria-current={selected}
+        onKeyDown={({ key }) => node.children && key === (open ? "ArrowLeft" : "ArrowRight") && onToggle()}
+        onClick={() => view.goTo(node.key)}
+      >
+        <span class="tx-name">
+          {node.label} {/^[\d,\s×–-]+$/.test(node.label) && <small>{node.caption}</small>}
+        </span>
+        {problem && <span class={`tx-sign tx-${problem}`}>!</span>}
+        {amount && total ? (
+          <span class="tx-share" style={{ "--tx-share": Math.min(1, amount / total) }}>
+            {metric.show(amount)}
+          </span>
+        ) : null}
+      </button>
+    </div>
+  );
+}
+
 export function Outline({ view }: { view: Controller }) {
-  const { scene, state } = view;
-  const current = useRef<HTMLDivElement>(null);
-  useLayoutEffect(() => keepInView(current.current), [state.selection, scene]);
-  const metric = metricOf(view);
-  const total = Number(metric.read(view.options.snapshot.overview.root));
-  const rows = scene ? rowsOf(view, scene.root, 0).slice(0, MOST_ROWS) : [];
-  const stop = rows.find(({ node }) => node.key === state.selection) ?? rows[0];
-  const toggle = (node: Node, open: boolean) => {
-    if (open || scene?.boxes.has(node.key)) view.toggle(node.key);
-    else view.goTo(node.key).then(() => view.state.open.includes(node.key) || view.toggle(node.key));
-  };
+  const { source } = view;
+  const { selection } = view.state;
+  const [expanded, setExpanded] = useState(() => atFirst(source));
+  useLayoutEffect(() => {
+    setExpanded((keys) => source.around(selection ?? "").reduce((all, { key }) => withKey(all, key, true), keys));
+  }, [source, selection]);
+  const toggle = ({ node, open }: Row) =>
+    source.level(node.key).then(
+      () => setExpanded((keys) => [...withKey(keys, node.key, !open)]),
+      (error) => view.set({ message: messageOf(error) }),
+    );
+  const rows = rowsOf(source, expanded);
+  const stop = rows.find(({ node }) => node.key === selection) ?? rows[0];
   return (
     <nav class="tx-scroll" aria-label="Outline" onKeyDown={(event) => rove(event, ".tx-pick")}>
-      <p class="tx-column-head">{metric.title}</p>
-      {rows.map(({ node, depth, open }) => {
-        const [amount, selected] = [Number(metric.read(node) ?? 0), node.key === state.selection];
-        const onKeyDown = ({ key }: KeyboardEvent) => key === (open ? "ArrowLeft" : "ArrowRight") && toggle(node, open);
-        return (
-          <div key={node.key} ref={selected ? current : undefined} class="tx-row" style={{ "--tx-depth": depth }}>
-            <button
-              type="button"
-              class="tx-twisty"
-              tabIndex={-1}
-              disabled={!node.children}
-              aria-label={open ? "Close" : "Open"}
-              aria-expanded={open}
-              onClick={() => toggle(node, open)}
-            >
-              <Icon name="chevron" />
-            </button>
-            <button
-              type="button"
-              class="tx-pick"
-              title={`${node.label} ${node.caption ?? ""}`}
-              tabIndex={node === stop?.node ? 0 : -1}
-              aria-current={selected}
-              onKeyDown={onKeyDown}
-              onClick={() => view.goTo(node.key)}
-            >
-              <span class="tx-name">{node.label}</span>
-              {(node.failed || (node.severity && node.severity !== "info")) && (
-                <span class={`tx-sign tx-${node.failed ? "error" : node.severity}`}>!</span>
-              )}
-              <span class="tx-share" style={{ "--tx-share": total > 0 ? Math.min(1, amount / total) : 0 }}>
-                {amount > 0 && metric.show(amount)}
-              </span>
-            </button>
-          </div>
-        );
-      })}
+      <p class="tx-column-head">{metricOf(view).title}</p>
+      {rows.map((row) => (
+        <OutlineRow key={row.node.key} view={view} row={row} stop={row === stop} onToggle={() => toggle(row)} />
+      ))}
     </nav>
   );
 }

@@ -7,11 +7,22 @@ import type { Tensor } from "../wire";
 import { StatsLine, Value } from "./Value";
 
 const AT_FIRST = 6;
-const STALE = { mutated: "changed in place since", rebound: "names something else now", gone: "no longer exists" };
+const STATUSES = {
+  updated: "was written by the traced code itself",
+  mutated: "has been changed in place since",
+  rebound: "names something else now",
+  gone: "no longer exists",
+};
+
+/** A weight that the traced step updated has changed, but that is no news. */
+export const isStale = (status: string) => status !== "same" && status !== "updated";
 
 /** A Python value has no id, and goes by its name. */
 const statusOf = ({ stale }: Controller, { id, name }: Tensor) =>
   (Object.hasOwn(stale, id ?? name) && stale[String(id ?? name)]) || "same";
+
+/** Lets a long path wrap at its dots. */
+const breakable = (name: string) => name.split(/(?<=\.)/).flatMap((part, index) => [part, <wbr key={index} />]);
 
 function Note({ view, text }: { view: Controller; text: string }) {
   const { onJump } = view.options;
@@ -33,27 +44,28 @@ function Row({ view, tensor, field }: { view: Controller; tensor: Tensor; field:
   return (
     <li class="tx-tensor">
       <div>
-        <b class="tx-name" title={name}>
-          {name}
-        </b>
+        <b>{breakable(name)}</b>
         {status !== "same" && (
-          <mark class="tx-stale" title={`${name} ${STALE[status]}`}>
-            {status}
+          <mark class={isStale(status) ? "tx-stale" : "tx-stale tx-info"} title={`${name} ${STATUSES[status]}`}>
+            {" "}
+            {isStale(status) ? status : "mutated"}
           </mark>
         )}
-        {typeof nbytes === "number" && <small>{bytes(nbytes)}</small>}
+
         {loadable && (
           <button type="button" class="tx-link" aria-expanded={shown} onClick={() => setShown(!shown)}>
             {shown ? "Hide" : "Values"}
           </button>
         )}
       </div>
-      <code>{meta}</code>
+      <p>
+        <code>{meta}</code> {typeof nbytes === "number" && <small class="tx-size">{bytes(nbytes)}</small>}
+      </p>
       {stats && !shown && <StatsLine stats={stats} />}
       {note && <Note view={view} text={note} />}
       {links.length > 0 && (
         <p class="tx-links">
-          {field === "outputs" ? "to" : "from"}
+          {field === "inputs" ? "from" : field === "outputs" && "to"}
           {links.map(({ key, label }) => (
             <button key={key} type="button" class="tx-link" title={label} onClick={() => view.goTo(key)}>
               {label}
@@ -70,7 +82,7 @@ export function TensorList(props: { view: Controller; tensors: readonly Tensor[]
   const { view, tensors, omitted, field } = props;
   const [all, setAll] = useState(tensors.length <= AT_FIRST + 2);
   const rows = tensors.map((tensor, index) => ({ tensor, index }));
-  const shown = rows.filter(({ tensor, index }) => all || index < AT_FIRST || statusOf(view, tensor) !== "same");
+  const shown = rows.filter(({ tensor, index }) => all || index < AT_FIRST || isStale(statusOf(view, tensor)));
   return (
     <ul>
       {shown.map(({ tensor, index }) => (

@@ -1,0 +1,46 @@
+import { expect, test } from "vitest";
+import { colouringOf } from "../../src/viewer/colouring";
+import { bytes, clipped, count, number, seconds } from "../../src/viewer/format";
+import { framed } from "../../src/viewer/graph/camera";
+import { sparkPath } from "../../src/viewer/tables/LiveTables";
+import { ticksUpTo } from "../../src/viewer/tables/Memory";
+import type { Node } from "../../src/viewer/wire";
+
+const node = (key: string, saved_bytes?: number): Node => ({ key, kind: "op", label: key, saved_bytes });
+
+test("amounts read as people write them", () => {
+  expect([0, 1023, 1024, 655_360, 3 * 2 ** 30].map(bytes)).toEqual(["0 B", "1023 B", "1 KiB", "640 KiB", "3 GiB"]);
+  expect([9999, 81_912_576, 7e9].map(count)).toEqual(["9,999", "81.9 M", "7 B"]);
+  expect([2.5e-6, 0.0123, 75].map(seconds)).toEqual(["2.5 µs", "12.3 ms", "75 s"]);
+  expect([0, -0.123456, 1.5e-9].map(number)).toEqual(["0", "-0.1235", "1.50e-9"]);
+  expect(clipped("😀😀😀😀", 3)).toBe("😀😀…");
+});
+
+test("the unknown is not coloured, and the legend spans what is", () => {
+  const nodes = [node("a", 2048), node("b", 512), node("c")];
+  const colouring = colouringOf("saved_bytes", null, nodes, nodes);
+  expect(nodes.map((one) => colouring?.paint(one)?.note)).toEqual(["2 KiB", "512 B", undefined]);
+  expect(colouring?.legend.map(({ note }) => note)).toEqual(["0 B", "2 KiB"]);
+});
+
+test("the user's numbers may be negative or zero, and any key is only a key", () => {
+  const nodes = [node("a"), node("b"), node("constructor")];
+  const colouring = colouringOf("overlay", { title: "drift", values: { a: -2, b: 0 } }, nodes, nodes);
+  expect(nodes.map((one) => colouring?.paint(one)?.note)).toEqual(["-2", "0", undefined]);
+});
+
+test("the camera centres its focus, but leaves no end of the view empty", () => {
+  expect(framed(600, 200, 0, 30)).toBe(200);
+  expect(framed(600, 2000, 1000, 30)).toBe(-715);
+  expect(framed(600, 2000, 1960, 30)).toBe(-1400);
+});
+
+test("a sparkline breaks where a step has no value", () => {
+  expect(sparkPath([1, 10, null, 100])).toBe("M2.0 16.0h0L44.0 9.0M128.0 2.0h0");
+});
+
+test.each([0, 1, 999, 5000, 2 ** 20, 37e6, 9e11])("a few round ticks cover a peak of %d bytes", (peak) => {
+  const ticks = ticksUpTo(peak);
+  expect(ticks.at(-1)).toBeGreaterThan(peak);
+  expect(ticks.length).toBeLessThanOrEqual(7);
+});
