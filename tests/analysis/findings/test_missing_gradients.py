@@ -230,13 +230,40 @@ def test_frozen_is_information_and_unused_a_warning():
     assert "`model.spare.0.weight`, `model.spare.0.bias`, `model.spare.1.weight` and 1 more" in shown[0].message
 
 
-def test_a_loss_that_is_cut_off_altogether():
+@pytest.mark.parametrize(
+    ("cause", "loss"),
+    [
+        ("not_differentiable", lambda model, x: model(x).argmax(-1).float().mean()),
+        ("no_grad", torch.no_grad()(lambda model, x: model(x).mean())),
+        ("detach", lambda model, x: model(x).mean().detach()),
+        ("left_torch", lambda model, x: torch.tensor(model(x).mean().item())),
+    ],
+)
+def test_a_loss_that_is_cut_off_altogether(cause, loss):
     model, x = nn.Linear(4, 4), torch.randn(4, 4)
     with pytest.raises(RuntimeError, match="does not require grad"), explorer.trace() as trace:
-        model(x).argmax(-1).float().mean().backward()
+        loss(model, x).backward()
     found = findings(trace.graph)
-    assert [(item.kind, item.cause) for item in found[1:]] == [("no_gradient", "not_differentiable")] * 2
+    assert [(item.kind, item.cause) for item in found[1:]] == [("no_gradient", cause)] * 2
     assert found[0].kind == "error"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("cause", "rewrap"),
+    [
+        ("detach", lambda loss: torch.tensor(loss, requires_grad=True)),
+        ("detach", lambda loss: loss.detach().requires_grad_()),
+        ("left_torch", lambda loss: torch.tensor(loss.item(), requires_grad=True)),
+        ("left_torch", lambda loss: torch.tensor(loss.detach().numpy(), requires_grad=True)),
+        ("not_differentiable", lambda loss: (loss > 0).float().requires_grad_()),
+    ],
+)
+def test_a_cut_that_is_papered_over_with_requires_grad(cause, rewrap):
+    model, x = nn.Linear(4, 4), torch.randn(4, 4)
+    with explorer.trace() as trace:
+        rewrap(model(x).mean()).backward()
+    assert [item.cause for item in of_kind(trace.graph, "no_gradient")] == [cause] * 2
 
 
 def test_backward_from_a_given_gradient():
