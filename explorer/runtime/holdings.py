@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from msgspec import structs
+from msgspec import Struct, structs
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -20,7 +20,7 @@ from explorer.runtime.sizes import nbytes
 _PLAIN = frozenset((nn.Parameter, Tensor))
 
 
-class Held(NamedTuple):
+class Held(Struct, gc=False):
     """A distinct tensor, where it was first found, and every name that leads to it."""
 
     tensor: Tensor
@@ -56,7 +56,8 @@ def tensor_columns(entries: Sequence[Held], optimizer: Optimizer | None) -> dict
     gradients = list(map(gradient_of, tensors))
     shapes = list(map(_shape, tensors))
     placements = [None if type(tensor) in _PLAIN else distributed.placement(tensor) for tensor in tensors]
-    rates, states, unknown = _learning_rates(optimizer), _states(optimizer), [None] * len(tensors)
+    rates, unknown = _learning_rates(optimizer), [None] * len(tensors)
+    states = {key: _state_bytes(state) for key, state in _states(optimizer).items()}
     return {
         "name": [entry.names[0] for entry in entries],
         "module": [entry.path for entry in entries],
@@ -71,7 +72,7 @@ def tensor_columns(entries: Sequence[Held], optimizer: Optimizer | None) -> dict
         "has_grad": [gradient is not None for gradient in gradients],
         "grad_bytes": [0 if gradient is None else nbytes(gradient) for gradient in gradients],
         "in_optimizer": [id(tensor) in rates for tensor in tensors] if optimizer else unknown,
-        "optimizer_bytes": [_state_bytes(states.get(id(tensor), ())) for tensor in tensors] if optimizer else unknown,
+        "optimizer_bytes": [states.get(id(tensor), 0) for tensor in tensors] if optimizer else unknown,
         "lr": list(map(rates.get, map(id, tensors))),
         "persistent": [entry.attribute not in entry.owner._non_persistent_buffers_set for entry in entries],
         "placement": [placed and placed[0] for placed in placements],
@@ -167,7 +168,7 @@ def _memory_holders(root: nn.Module, optimizer: Optimizer | None) -> Iterator[tu
             yield column, entry.tensor
             if (gradient := gradient_of(entry.tensor)) is not None:
                 yield 2, gradient
-            for state in states.get(id(entry.tensor), ()):
+            for state in _tensors_in(states.get(id(entry.tensor))):
                 yield 3, state
 
 
@@ -214,18 +215,18 @@ def _learning_rates(optimizer: Optimizer | None) -> dict[int, float | None]:
     return rates
 
 
-def _state_bytes(state: Iterable[Tensor]) -> int | None:
+def _state_bytes(state: Any) -> int | None:
     total = 0
-    for tensor in state:
+    for tensor in state.values() if type(state) is dict else [state]:
         if type(tensor) is not Tensor or tensor.layout is not torch.strided:
-            return _total(map(nbytes, state))
+            return _total(map(nbytes, _tensors_in(state)))
         total += tensor.nbytes
     return total
 
 
-def _states(optimizer: Optimizer | None) -> dict[int, Iterable[Tensor]]:
-    states: dict[int, Iterable[Tensor]] = {}
-    for parameter, state in optimizer.state.items() if optimizer else ():
-        flat = type(state) is dict and _PLAIN.issuperset(map(type, state.values()))
-        states[id(parameter)] = state.values() if flat else [x for x in tree_leaves(state) if isinstance(x, Tensor)]
-    return states
+def _states(optimizer: Optimizer | None) -> dict[int, Any]:
+    return {id(parameter): state for parameter, state in optimizer.state.items()} if optimizer else {}
+
+
+def _tensors_in(state: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]

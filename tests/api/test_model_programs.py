@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -115,6 +114,7 @@ def test_dump_switches(capsys, prepare, switch, text):
 
 @pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
 def test_onnx_agrees_with_onnxruntime_and_changes_nothing(tmp_path, prepare):
+    onnxruntime = pytest.importorskip("onnxruntime")
     model, x = Model(prepare(network())), torch.randn(5, 3)
     next(model.module.children()).eval()
     before = model.modules(), model.buffers(stats=True)

@@ -49,3 +49,16 @@ def test_a_redistribution_inside_an_operator_is_noted(mesh):
         x.softmax(0)
     assert len(noted.attributes) == oracle.get_total_counts()
     assert noted.attributes == (("collective", "all_gather_into_tensor of 32 bytes in mesh_tp (ranks 0, 1)"),)
+
+
+def test_sharded_parameters_can_be_set_and_watched(mesh):
+    def sharded(value):
+        return DTensor.from_local(torch.full((2, 2), value), mesh["tp"], [Shard(0)])
+
+    model = explorer.Model(torch.nn.ParameterList([sharded(2.0)]))
+    watch = model.watch()
+    model.set_parameters([sharded(3.0)])
+    watch.step()
+    assert watch.history().update_ratio.tolist() == [0.5]
+    with pytest.raises(explorer.ExplorerError, match=r"has placement Shard\(dim=0\) over tp=2 and its value has none"):
+        model.set_parameters([torch.ones(4, 2)])
