@@ -8,8 +8,9 @@ import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
 
-import explorer
 from explorer.api import options
+from explorer.api.exclusions import exclusion_table
+from explorer.api.recording import load
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.runtime import distributed
 from explorer.runtime.launching import Script
@@ -95,7 +96,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _show(args: argparse.Namespace) -> int:
-    trace = explorer.load(args.file, trust=args.trust)
+    trace = load(args.file, trust=args.trust)
     # The browser reads the page after this process has ended, so it stays, in a folder that only this user can read.
     page = Path(tempfile.mkdtemp(prefix="explorer-")) / "trace.html"
     trace.save(page)
@@ -107,12 +108,12 @@ def _show(args: argparse.Namespace) -> int:
 
 def _export(args: argparse.Namespace) -> int:
     output = _writable(args.output)
-    explorer.load(args.file, trust=args.trust).save(output, source=args.source)
+    load(args.file, trust=args.trust).save(output, source=args.source)
     return 0
 
 
 def _exclusions(args: argparse.Namespace) -> int:
-    table = explorer.exclusion_table()
+    table = exclusion_table()
     if args.format == "json":
         print(table.to_json(orient="records", indent=1))
     else:

@@ -125,7 +125,9 @@ def test_exclusions_in_both_formats(capsys):
 
 
 def test_csv_keeps_text_as_text(capsys, monkeypatch):
-    monkeypatch.setattr(explorer, "exclusion_table", lambda: pd.DataFrame({"op": ["=1+1", 'a,"b"'], "count": [-1, 2]}))
+    monkeypatch.setattr(
+        "explorer.cli.exclusion_table", lambda: pd.DataFrame({"op": ["=1+1", 'a,"b"'], "count": [-1, 2]})
+    )
     main(["exclusions"])
     assert list(csv.reader(io.StringIO(capsys.readouterr().out)))[1:] == [["'=1+1", "-1"], ['a,"b"', "2"]]
 

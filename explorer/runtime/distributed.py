@@ -61,7 +61,7 @@ def collective_attributes(op: object, arguments: Mapping[str, object], nbytes: i
         nbytes = sum(sizes.nbytes(leaf) or 0 for leaf in tree_leaves(sent) if isinstance(leaf, Tensor))
     found = ("group", _describe(group)), ("bytes", str(nbytes))
     if isinstance(reduction := arguments.get("reduce_op"), torch.ScriptObject):
-        return *found, ("reduce_op", dist.ReduceOp.RedOpType(reduction.op()).name.lower())
+        return *found, ("reduce_op", dist.ReduceOp.RedOpType(reduction.op()).name.lower())  # type: ignore[attr-defined]
     return found
 
 
@@ -69,7 +69,7 @@ class Redistributions(TorchDispatchMode):
     """Notes the collectives that DTensor starts inside one of its operators, as attributes for that operator."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.attributes: tuple[tuple[str, str], ...] = ()
 
     @classmethod
