@@ -4,8 +4,9 @@ from typing import Any as _Any
 
 from explorer.api.comparison import compare
 from explorer.api.exclusions import exclusion_table, exclusions
+from explorer.api.inference import infer_meta
 from explorer.api.model import Model
-from explorer.api.recording import last, load, trace
+from explorer.api.recording import last, load, trace, trace_meta
 from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError
 from explorer.graph.meta import MetaInfo
@@ -20,9 +21,11 @@ __all__ = [
     "compare",
     "exclusion_table",
     "exclusions",
+    "infer_meta",
     "last",
     "load",
     "trace",
+    "trace_meta",
 ]
 
 

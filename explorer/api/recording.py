@@ -1,17 +1,21 @@
 """The ways to get a `Trace`: recording code, or opening a file."""
 
+import contextlib
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from types import TracebackType
-from typing import Any
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any
 
 from explorer.api.trace import Trace
-from explorer.graph.errors import ExplorerError
+from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.runtime.live import Live
 from explorer.runtime.options import Options, checked
 from explorer.runtime.session import Session, traced_frame
+
+if TYPE_CHECKING:
+    from explorer.runtime.shapes.tracing import MetaSession
 
 _latest: Trace | None = None
 
@@ -35,10 +39,51 @@ class Recording:
         global _latest
         assert self._running is not None
         (session, trace), self._running = self._running, None
-        left_normally = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
-        session.finish(None if left_normally else error, traceback)
+        session.finish(_failure(error), traceback)
         trace._source = functools.partial(Live, session, self._name)
         _latest = trace
+
+
+class MetaRecording:
+    """Like `Recording`, but from shapes alone, and it leaves everything as it was."""
+
+    def __init__(self, options: Options, name: str = "trace", reads: Iterable[str] = ()) -> None:
+        self._options, self._name, self._reads = options, name, tuple(reads)
+        self._running: tuple[MetaSession, Trace] | None = None
+
+    def __enter__(self) -> Trace:
+        session, trace = self._prepare(traced_frame(sys._getframe(1)))
+        session.begin(self._reads)
+        return trace
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        global _latest
+        assert self._running is not None
+        (session, trace), self._running = self._running, None
+        trace._source = session.finish(self._name, _failure(error), traceback)
+        _latest = trace
+
+    def call(self, frame: FrameType, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        """Record one call, as if `frame` had made it."""
+        session, trace = self._prepare(frame)
+        with contextlib.ExitStack() as stack:
+            fn, args, kwargs = session.begin_call(fn, args, kwargs)
+            stack.push(self)
+            fn(*args, **kwargs)
+        return trace
+
+    def _prepare(self, frame: FrameType) -> "tuple[MetaSession, Trace]":
+        from explorer.runtime.shapes.tracing import MetaSession  # brings sympy, which `import explorer` should not
+
+        self._running = MetaSession(frame, self._options), Trace(_unfinished)
+        return self._running
+
+
+def _failure(error: BaseException | None) -> BaseException | None:
+    left_normally = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+    return None if left_normally else error
 
 
 def _unfinished() -> Live:
@@ -71,6 +116,25 @@ def trace(
     1        aten.mm.default    @     24
     """
     return Recording(checked(stats=stats, keep=keep, time=time, step=step, captures=captures, max_ops=max_ops))
+
+
+def trace_meta(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Trace:
+    """Trace `fn(*args, **kwargs)` from shapes alone. Nothing is allocated, and afterwards all is as it was.
+
+    The arguments may hold MetaInfos and tensors. A model may be real, on the meta device, or built by `fn`.
+
+    >>> import explorer, torch
+    >>> with torch.device("meta"):
+    ...     model = torch.nn.Linear(100_000, 100_000)
+    >>> batch = explorer.MetaInfo((512, 100_000), torch.float32, True)
+    >>> step = explorer.trace_meta(lambda x: model(x).relu().sum().backward(), batch)
+    >>> step.flops, step.saved_bytes
+    (20480000000000, 409600000)
+    """
+    if not callable(fn):
+        raise ExplorerTypeError(f"trace_meta takes a function or a module first, not a {type(fn).__name__}.")
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return MetaRecording(checked(), str(name)).call(sys._getframe(1), fn, args, kwargs)
 
 
 def last() -> Trace:

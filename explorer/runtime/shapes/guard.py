@@ -1,0 +1,148 @@
+"""Sees each call of a torch function, for what never reaches an operator: `.grad = ...`, `.data = ...`, printing."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from explorer.graph.errors import ExplorerError
+from explorer.graph.meta import MetaInfo
+from explorer.runtime.arguments import tensors_in
+from explorer.runtime.shapes.fakes import Fakes, FakeTensor, is_real, unobserved
+from explorer.runtime.shapes.unknowns import NEEDS_DATA, unread
+
+Tensor: Any = torch.Tensor
+# Code whose tensors are no part of the computation: the order of a data set, a lazy parameter's empty placeholder.
+_BOOKKEEPING = frozenset({
+    "torch.utils.data.sampler", "torch.utils.data.dataloader", "torch.utils.data.distributed", "torch.nn.parameter",
+    "torch.random",
+})  # fmt: skip
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _imports() -> int:
+    """How many imports are under way on this thread."""
+    return sum(frame.f_code.co_name == "_find_and_load" for frame in _frames(sys._getframe()))
+
+
+def _module(frame: FrameType) -> object:
+    return frame.f_globals.get("__name__")
+
+
+def _caller() -> FrameType:
+    """The frame that called the torch function."""
+    between = __name__, "torch.overrides", "torch.utils._device"
+    return next(frame for frame in _frames(sys._getframe()) if _module(frame) not in between)
+
+
+class Guard(TorchFunctionMode):
+    """Hands torch a twin for each real tensor, so that autograd never meets one."""
+
+    def __init__(self, fakes: Fakes) -> None:
+        super().__init__()
+        self.fakes = fakes
+        self._imports = _imports()
+        self._own: set[Any] = set()  # the storages of real tensors that were made meanwhile
+        self._special = {
+            Tensor.data.__get__: lambda tensor: tensor.data,  # the recorder tells `.data` by the running instruction
+            Tensor.is_meta.__get__: lambda tensor: tensor.is_meta or _module(_caller()) == "torch.nn.init",  # it reads
+            Tensor.item: lambda tensor: unread(tensor.item()),
+            Tensor.__format__: lambda tensor, specification: "?" if specification else repr(tensor),
+            torch._is_all_true: lambda valid: True,  # a distribution checks its arguments
+            torch._nested_tensor_from_mask_left_aligned: lambda *operands: True,  # asked for a path that modes turn off
+            torch.tensor: functools.partial(_from_list, torch.tensor),
+            torch.as_tensor: functools.partial(_from_list, torch.as_tensor),
+            Tensor.numpy: _refuse_numpy,
+            Tensor.__array__: _refuse_numpy,
+        }
+
+    def placeholder(self, lazy: Any) -> Any:
+        """A stand-in for a lazy module's tensor."""
+        with unobserved():
+            twin = type(lazy)(requires_grad=lazy.requires_grad, device=lazy.device, dtype=lazy.dtype)
+            self._own.add(twin.untyped_storage())
+        return twin
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # `torch.cond` compiles its branches, and this method with them
+            return func(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        if tensors and is_lazy(tensors[0]):
+            return self._lazy(func, args, kwargs)
+        if all(map(is_real, tensors)) and self._is_aside(tensors):
+            with unobserved():
+                result = func(*args, **kwargs)
+                self._own.update(t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided)
+            return result
+        if any(map(is_real, tensors)):
+            args, kwargs = pytree.tree_map_only(is_real, self.fakes.twin, (args, kwargs))
+        return self.call(self._special.get(func, func) if type(func).__hash__ else func, args, kwargs)
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a torch function on fake tensors."""
+        return func(*args, **kwargs)
+
+    def _is_aside(self, tensors: list[Any]) -> bool:
+        """Whether a call should run for real. A module that is imported meanwhile keeps its constants for good."""
+        if _imports() > self._imports:
+            return True
+        caller = _caller()
+        is_bookkeeping = _module(caller) in _BOOKKEEPING and caller.f_code.co_name != "materialize"
+        return is_bookkeeping and self._owns(tensors)
+
+    def _owns(self, tensors: list[Any]) -> bool:
+        with unobserved():
+            return all(tensor.layout == torch.strided and tensor.untyped_storage() in self._own for tensor in tensors)
+
+    def _lazy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        lazy = args[0]
+        if func == Tensor.data.__get__:
+            with unobserved():
+                return lazy.data
+        if func != Tensor.data.__set__:
+            return func(*args, **kwargs)
+        if not self._owns([lazy]):
+            raise ExplorerError(
+                "Stopped before giving a real lazy module its weights. No variable of the code leads to it, so it "
+                "could not be given a stand-in. Put it in a variable or pass it as an argument."
+            )
+        with unobserved():
+            if is_real(args[1]) and not args[1].numel():  # `Module.to`, before there is a shape
+                return func(*args)
+            fake: Any = self.fakes.make(MetaInfo.from_tensor(args[1])).requires_grad_(lazy.requires_grad)
+            fake._is_param, fake.cls_to_become = isinstance(lazy, torch.nn.Parameter), FakeTensor
+            return torch.utils.swap_tensors(lazy, fake)
+
+
+def _from_list(build: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch would read the memory of the tensors in a list."""
+    leaves, structure = pytree.tree_flatten(data if isinstance(data, list | tuple) else [])
+    unknown = Tensor, torch.SymFloat, torch.SymInt
+    if not any(isinstance(leaf, unknown) for leaf in leaves):
+        return build(data, *args, **kwargs)
+    with unobserved():
+        zeros = [_zeros_for(leaf) if isinstance(leaf, unknown) else leaf for leaf in leaves]
+    like = build(pytree.tree_unflatten(zeros, structure), *args, **kwargs)
+    return torch.empty_like(like, requires_grad=like.requires_grad)
+
+
+def _zeros_for(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):  # only one with a single element is allowed there
+        return torch.zeros((), dtype=leaf.dtype, device="cpu").expand(leaf.shape)
+    return leaf.node.pytype(0)
+
+
+def _refuse_numpy(*args: Any, **kwargs: Any) -> None:
+    raise ExplorerError(f"Converting to NumPy {NEEDS_DATA}")
