@@ -40,7 +40,9 @@ def hollow(arguments: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
         cls = type(argument)
         if cls in _CONSTANTS:
             continue
-        if cls in PLAIN_TENSORS or issubclass(cls, torch.Tensor):
+        if cls is list and argument and type(argument[0]) is int:  # sizes, the usual list
+            template[position] = tuple(argument)
+        elif cls in PLAIN_TENSORS or issubclass(cls, torch.Tensor):
             tensors.append(argument)
             template[position] = TENSOR
         elif issubclass(cls, (list, tuple)):

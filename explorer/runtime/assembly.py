@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from explorer.graph.model import Failure, Graph, Op, Rule, Save, Storage
 from explorer.runtime import autograd, flops, remarks
 from explorer.runtime.arguments import as_text, count_holes
+from explorer.runtime.autograd import Application
 from explorer.runtime.calls import CallTree
+from explorer.runtime.events import Event, Extra
 from explorer.runtime.function_rules import function_rule
 from explorer.runtime.inventory import Inventory
 from explorer.runtime.operators import Operator
-from explorer.runtime.owners import Application
-from explorer.runtime.recorder import Event, Extra
 from explorer.runtime.rules import operator_rule
 from explorer.runtime.session import Session
 from explorer.runtime.updates import divide_by_parameter
@@ -57,7 +57,7 @@ class Assembly:
             tuple(self._tree.calls),
             tuple(self._ops),
             inventory.values,
-            tuple(Storage(block.nbytes, block.freed) for block in self._recorder.identities.blocks),
+            self._storages(),
             tuple(self._tree.sites),
             self._saves(),
             inventory.states,
@@ -74,11 +74,11 @@ class Assembly:
         tree, returns = self._tree, defaultdict(list)
         for returned in self._recorder.returns:
             returns[returned.moment].append(returned)
-        steps = {moment: step for moment, *step in self._recorder.steps}
+        steps = {step.moment: step for step in self._recorder.steps}
         for moment, event in enumerate([*self._recorder.events, None]):
             tree.moment = moment
             if moment in steps and not (self._ops and self._ops[-1].phase == "optimizer"):
-                tree.add_idle_step(*steps[moment])  # type: ignore[arg-type]
+                tree.add_idle_step(steps[moment])
             for returned in returns.get(moment, ()):
                 call = tree.place_of(returned.mark).call
                 tree.calls[call] = replace(tree.calls[call], inputs=returned.inputs, outputs=returned.outputs)
@@ -95,7 +95,7 @@ class Assembly:
         phase = "backward" if event.running and place.phase == "forward" else place.phase
         if phase != "backward":
             self._forward.append((event.sequence_nr, index))
-        if self._recorder.applications and (event.grad_mode == "function" or event.node is None):
+        if self._recorder.nodes.applications and (event.grad_mode == "function" or event.node is None):
             self._note_function(index, call)
         recipe = self._recipe(event, extra)
         self.recipes.append(recipe)
@@ -133,10 +133,10 @@ class Assembly:
         op = tree.differentiating = None
         if key is None:
             return None
-        if key[0] in self._last_inside and key not in self._recorder.nodes:
+        if key[0] in self._last_inside and key not in self._recorder.nodes.made_by:
             op, tree.differentiating = self._last_inside[key[0]]
             return op
-        op = self._recorder.nodes.get(key)
+        op = self._recorder.nodes.made_by.get(key)
         if op is None and self._forward and self._forward[0][0] <= key[0] < self._forward[-1][0] + 2:
             # A node made after its operators, as TorchScript's are, or remade for a view whose base was written.
             op = self._forward[max(bisect.bisect_left(self._forward, (key[0] + 1, 0)) - 1, 0)][1]
@@ -161,6 +161,7 @@ class Assembly:
             holes = {name: count_holes(part) for name, part in bound.items()}
             operands = tuple(name for name, count in holes.items() for _ in range(count))
             attributes = tuple((name, as_text(part)) for name, part in bound.items() if not holes[name])
+            attributes = tuple(pair for pair in attributes if pair[1] != "ScriptObject")
             recipe = Recipe(event.operator, event.template, extra.keywords, event.default_dtype, operands, attributes)
             self._distinct[key] = recipe
         return recipe
@@ -216,11 +217,24 @@ class Assembly:
             outputs = [value for value in outputs if values[value].role == "activation"]
             tree.calls[call] = replace(tree.calls[call], inputs=tuple(inputs), outputs=tuple(outputs))
 
+    def _storages(self) -> tuple[Storage, ...]:
+        identities, counts = self._recorder.identities, [event.freed for event in self._recorder.events]
+        died = enumerate(identities.freed[: self._session.ending.freed])
+        moments = {id(storage): bisect.bisect_right(counts, position) for position, storage in died}
+        identities.freed.clear()  # the captures' blocks, which outlast the recording, still append to it
+        return tuple(Storage(block.nbytes, moments.get(id(block.storage))) for block in identities.blocks)
+
     def _saves(self) -> tuple[Save, ...]:
         recorder = self._recorder
-        released = {op: recorder.released[key] for key, op in recorder.nodes.items() if key in recorder.released}
-        saves = [Save(op, name, self._stored(value), released.get(op)) for op, name, value in recorder.saves]
-        by_number = {key[0]: moment for key, moment in recorder.released.items() if key not in recorder.nodes}
+        released = {
+            op: recorder.nodes.released[key]
+            for key, op in recorder.nodes.made_by.items()
+            if key in recorder.nodes.released
+        }
+        saves = [Save(op, name, self._stored(value), released.get(op)) for op, name, value in recorder.nodes.saves]
+        by_number = {
+            key[0]: moment for key, moment in recorder.nodes.released.items() if key not in recorder.nodes.made_by
+        }
         for call, application in self._tree.applications.items():
             op, moment = self._holder(call, application, released, by_number)
             if op is not None:

@@ -7,9 +7,10 @@ import msgspec
 from msgspec.structs import replace
 
 from explorer.graph.model import Call, CallKind, Phase, Site
+from explorer.runtime.autograd import Application
+from explorer.runtime.events import Step
 from explorer.runtime.frames import Mark
 from explorer.runtime.names import Owner
-from explorer.runtime.owners import Application
 from explorer.runtime.paths import text_of
 from explorer.runtime.source import source_of
 
@@ -61,10 +62,10 @@ class CallTree:
             run = self._runs[frame] = at, self.add("call", label or fallback, place.call, place.phase, site=site)
         return run[1], place
 
-    def add_idle_step(self, mark: Mark, instruction: int, optimizer: Owner) -> None:
+    def add_idle_step(self, step: Step) -> None:
         """Add the call of an optimizer's step that issued no operator."""
-        place = self._at(mark, instruction, mark)
-        name = self._name(mark, place, f"{text_of(optimizer.path)}.step")
+        place = self._at(step.mark, step.instruction, step.mark)
+        name = self._name(step.mark, place, f"{text_of(step.optimizer.path)}.step")
         self.add("call", f"{name}()", place.call, "optimizer", site=place.site)
 
     def place_of(self, mark: Mark) -> Place:
@@ -111,7 +112,7 @@ class CallTree:
     def _expression(self, mark: Mark, instruction: int) -> tuple[int | None, str | None]:
         key = id(mark.code), instruction
         if key not in self._expressions:
-            site, _, label = source_of(mark.code.code).expression(instruction)
+            site, _, label, _ = source_of(mark.code.code).expression(instruction)
             self._expressions[key] = site and self.sites.setdefault(site, len(self.sites)), label
         return self._expressions[key]
 

@@ -38,12 +38,13 @@ class Ending:
         self.optimizer_state: list[tuple[Path, int]] = []
         self.stats: dict[int, Stats | None] = {}
         self.seconds: dict[int, float] = {}
-        self.serial = 0
+        self.serial = self.freed = 0
         self.fused_steps: staleness.FusedSteps = {}
 
     def read(self, recorder: Recorder) -> None:
         """Read it all."""
         recorder.settle()
+        self.freed = len(recorder.identities.freed)
         self.serial = staleness.note_writes(recorder.identities.blocks)
         if recorder.events:
             self._read_variables(recorder)
@@ -127,7 +128,7 @@ def _made(recorder: Recorder, tensor: torch.Tensor) -> Version | None:
     if version is None or version.producer is None:
         return None
     if not version.requires_grad and tensor.requires_grad:
-        recorder.promote(version, tensor)
+        recorder.nodes.promote(version, tensor)
     return version
 
 

@@ -6,6 +6,7 @@ each frame gets a `Mark` in its `f_trace` slot, which dies with it, and only new
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, Literal
@@ -46,7 +47,7 @@ class Code(msgspec.Struct, gc=False, eq=False):
     code: CodeType
     kind: Kind
     origin: Origin
-    stack: int  # tells this recording's marks from those that an earlier one left on a generator
+    stack: object  # tells this recording's marks from those that an earlier one left on a generator
     resumable: bool
     has_self: bool
     passes_on: bool  # a wrapper or a part of the standard library: no place of interest in itself
@@ -86,29 +87,34 @@ class Stack:
         self, root: FrameType, identify: Callable[[Mark, FrameType], Any], meet: Callable[[Code, FrameType], None]
     ) -> None:
         """`identify` gives a new frame's owner, and `meet` hears of each of the user's functions once."""
+        self.thread = threading.get_ident()
         self._identify, self._meet = identify, meet
+        self._token = object()
         self._codes: dict[int, Code] = {}
         self._roots: dict[int, tuple[FrameType, Mark]] = {}
         frame: FrameType | None = root
         while frame is not None:
-            code = Code(frame.f_code, "root", origin_of(frame.f_code.co_filename), id(self), False, False, False)
+            code = Code(frame.f_code, "root", origin_of(frame.f_code.co_filename), self._token, False, False, False)
             self._roots[id(frame)] = frame, Mark(code, None, 0)
             frame = frame.f_back
         self.root = self._roots[id(root)][1]
 
-    def locate(self, frame: FrameType | None, thread: int) -> tuple[Mark, int]:
-        """The innermost frame's mark and instruction. Autograd's threads go on from where `thread` waits for them."""
+    def locate(self, frame: FrameType | None) -> tuple[Mark, int]:
+        """The innermost frame's mark and instruction. Autograd's threads go on from where ours waits for them."""
+        mark: Any = frame and frame.f_trace
+        if frame and type(mark) is Mark and mark.code.stack is self._token and not mark.code.resumable:
+            return mark, frame.f_lasti
         fresh = []
-        roots, stack, waited = self._roots, id(self), False
+        roots, stack, waited = self._roots, self._token, False
         while True:
             if frame is None:
                 if waited:
                     mark, at = self.root, -1
                     break
-                frame, waited = _waiting_frame(thread), True
+                frame, waited = _waiting_frame(self.thread), True
                 continue
-            mark = frame.f_trace  # type: ignore[assignment]
-            if type(mark) is Mark and mark.code.stack == stack and not mark.code.resumable:
+            mark = frame.f_trace
+            if type(mark) is Mark and mark.code.stack is stack and not mark.code.resumable:
                 at = frame.f_lasti
                 break
             if id(frame) in roots:
@@ -130,7 +136,7 @@ class Stack:
             if id(frame.f_code) in _SKIPPED:
                 continue
             known = self._roots[id(frame)][1] if id(frame) in self._roots else frame.f_trace
-            mark = known if type(known) is Mark and known.code.stack == id(self) else self.enter(frame, mark, at)
+            mark = known if type(known) is Mark and known.code.stack is self._token else self.enter(frame, mark, at)
             at = instruction
             marked.append((frame, mark, at))
         return marked
@@ -157,7 +163,7 @@ class Stack:
         if has_self and "locals" in source.co_names:  # reading its variables would refresh a `locals()` that it keeps
             has_self = not source_of(source).keeps_locals()
         passes_on = origin == "machinery" or source.co_flags & _FORWARDS_ALL == _FORWARDS_ALL
-        code = Code(source, kind, origin, id(self), bool(source.co_flags & _RESUMABLE), has_self, passes_on)
+        code = Code(source, kind, origin, self._token, bool(source.co_flags & _RESUMABLE), has_self, passes_on)
         self._codes[id(source)] = code
         if origin == "user":
             self._meet(code, frame)

@@ -34,19 +34,17 @@ class Unusual(NamedTuple):
 Geometry = tuple[Any, ...]
 
 
-class Block(weakref.ref[Any]):
-    """A weak reference to a storage, with what has happened to it."""
+class Block(msgspec.Struct, gc=False, eq=False):
+    """A storage, and what has happened to it."""
 
-    __slots__ = ("address", "device", "freed", "id", "last", "made", "nbytes", "writer", "writes")
     id: int
-    address: int
+    storage: weakref.ref[Any]
     nbytes: int | None
     device: str
     made: bool  # by a recorded operator
-    writes: int
     writer: int | None  # the last operator to make or write it
-    last: int  # its newest version
-    freed: int | None
+    last: int = 0  # its newest version
+    writes: int = 0
 
 
 class Version(msgspec.Struct, gc=False, eq=False):
@@ -57,9 +55,9 @@ class Version(msgspec.Struct, gc=False, eq=False):
     geometry: Geometry
     writes: int  # of its block, when it came to be
     producer: int | None
+    counter: int | None = None  # torch's own version counter, once it is known
     previous: int | None = None
     requires_grad: bool = False
-    counter: int | None = None  # torch's own version counter at its first use
 
 
 class _NoStorage:
@@ -84,12 +82,18 @@ def storage_of(tensor: Tensor) -> Any:
         for candidate in inner:
             if isinstance(candidate, Tensor) and (flatten or candidate.shape == tensor.shape):
                 return storage_of(candidate)
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) else _NO_STORAGE
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return _NO_STORAGE
 
 
 def counter_of(tensor: Tensor) -> int | None:
     """torch's version counter, which inference tensors lack."""
-    return None if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None
 
 
 def shape_of(tensor: Tensor) -> Shape:
@@ -127,52 +131,40 @@ def inspect(tensor: Tensor) -> tuple[Any, Geometry]:
 class Identities:
     """Every version of every tensor that a recording has met."""
 
-    def __init__(self, moment: Callable[[], int]) -> None:
+    def __init__(self) -> None:
         self.versions: list[Version] = []
         self.blocks: list[Block] = []
+        self.freed: list[weakref.ref[Any]] = []  # the blocks' storages, in the order they died
         self.known: dict[int, Version] = {}  # by the tensor's address, so an entry may be a dead tensor's
         self.on_new: Callable[[Version, Tensor], None] | None = None
         self._geometries: dict[Geometry, Geometry] = {}
-        self._living: dict[int, Block] = {}
-        living, clocks = self._living, [moment]
-
-        def freed(block: Block) -> None:  # each block holds this, so it must not lead back to them for long
-            if living.pop(block.address, None) is not None:
-                block.freed = clocks[0]()
-
-        self._freed, self._clocks = freed, clocks
-
-    def close(self) -> None:
-        """Stop following storages."""
-        self._living.clear()
-        self._clocks.clear()
-        self.known.clear()
-        self.on_new = None
+        self._blocks: dict[int, Block] = {}  # by the storage's address, likewise
+        self._on_death = self.freed.append
 
     def find(self, tensor: Tensor) -> Version | None:
         """The present version of a tensor, or None if it comes from outside and is new to us."""
         storage, geometry = inspect(tensor)
         version = self.known.get(tensor._cdata)
-        if version is None or version.block() is not storage or version.geometry != geometry:
-            block = self._living.get(id(storage))
+        if version is None or version.block.storage() is not storage or version.geometry != geometry:
+            block = self._block_of(storage)
             if block is None or not block.made:
                 return None
             # Another object over memory made here, as `nn.Parameter(t)` and `p.data = t` give without an operator.
             version = self.versions[block.last]
             if version.geometry != geometry:
-                return self.add(tensor, block, geometry, block.writer, version)
+                return self._add(tensor, block, geometry, block.writer, version)
             self.known[tensor._cdata] = version
         return self.caught_up(tensor, version) if version.writes != version.block.writes else version
 
     def caught_up(self, tensor: Tensor, version: Version) -> Version:
         """The version that follows from a write through another view of the same memory."""
-        return self.add(tensor, version.block, version.geometry, version.block.writer, version)
+        return self._add(tensor, version.block, version.geometry, version.block.writer, version)
 
     def outside(self, tensor: Tensor, previous: Version | None = None) -> Version:
         """A version that no recorded operator made."""
         storage, geometry = inspect(tensor)
-        block = self._living.get(id(storage)) or self._block(tensor, storage, None)
-        version = self.add(tensor, block, geometry, None, previous)
+        block = self._block_of(storage) or self._new_block(tensor, storage, None)
+        version = self._add(tensor, block, geometry, None, previous)
         if previous is None:
             version.writes = 0
         return version
@@ -180,45 +172,46 @@ class Identities:
     def output(self, tensor: Tensor, op: int, previous: Version | None = None) -> Version:
         """The version that operator `op` returned or, replacing `previous`, wrote."""
         storage, geometry = inspect(tensor)
-        block = self._living.get(id(storage))
-        if block is None:
-            same = previous is not None and previous.block() is storage
-            block = previous.block if previous and same else self._block(tensor, storage, op)
+        block = self._blocks.get(id(storage))
+        if block is None or block.storage() is not storage:
+            same = previous is not None and previous.block.storage() is storage
+            block = previous.block if previous and same else self._new_block(tensor, storage, op)
         if previous is not None:
             block.writes += 1
             block.writer = op
             if geometry != previous.geometry:
                 block.nbytes = _storage_bytes(tensor, storage)
-        return self.add(tensor, block, geometry, op, previous)
+        return self._add(tensor, block, geometry, op, previous)
 
-    def add(
+    def _add(
         self, tensor: Tensor, block: Block, geometry: Geometry, producer: int | None, previous: Version | None
     ) -> Version:
-        """Register a version."""
-        geometry = self._geometries.setdefault(geometry, geometry)
-        version = Version(len(self.versions), block, geometry, block.writes, producer)
+        block.last = index = len(self.versions)
+        version = Version(index, block, self._geometries.setdefault(geometry, geometry), block.writes, producer)
         if previous is not None:
             version.previous = previous.id
         self.versions.append(version)
         self.known[tensor._cdata] = version
-        block.last = version.id
         if self.on_new:
             self.on_new(version, tensor)
         return version
 
-    def _block(self, tensor: Tensor, storage: Any, maker: int | None) -> Block:
-        block = Block(storage, self._freed)
-        block.id = len(self.blocks)
-        block.address = id(storage)
-        block.nbytes = _storage_bytes(tensor, storage)
-        block.device = "cpu" if tensor.is_cpu else str(tensor.device)
-        block.made = maker is not None
-        block.writes = 0
-        block.writer = maker
-        block.freed = None
+    def _block_of(self, storage: Any) -> Block | None:
+        block = self._blocks.get(id(storage))
+        return block if block is not None and block.storage() is storage else None
+
+    def _new_block(self, tensor: Tensor, storage: Any, maker: int | None) -> Block:
+        block = Block(
+            len(self.blocks),
+            weakref.ref(storage, self._on_death),
+            _storage_bytes(tensor, storage),
+            "cpu" if tensor.is_cpu else str(tensor.device),
+            maker is not None,
+            maker,
+        )
         self.blocks.append(block)
         if storage is not _NO_STORAGE:
-            self._living[block.address] = block
+            self._blocks[id(storage)] = block
         return block
 
 

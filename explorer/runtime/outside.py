@@ -1,6 +1,5 @@
 """Tensors that the traced code uses but did not make, and the evidence that some came through a gap."""
 
-import ast
 import numbers
 import threading
 import weakref
@@ -14,6 +13,7 @@ import torch
 from explorer.graph.model import Gap, Role
 from explorer.runtime import autograd, search
 from explorer.runtime.copies import MIB, Copies
+from explorer.runtime.events import NodeKey
 from explorer.runtime.frames import Code, Mark
 from explorer.runtime.identity import Identities, Version, counter_of, storage_of
 from explorer.runtime.names import VISITS, Names
@@ -47,7 +47,7 @@ def _threads() -> set[int]:
 class Outside:
     """Names each outside tensor on its first use, or keeps a copy of it."""
 
-    def __init__(self, identities: Identities, names: Names, nodes: dict[autograd.NodeKey, int]) -> None:
+    def __init__(self, identities: Identities, names: Names, nodes: dict[NodeKey, int]) -> None:
         self.arrivals: list[Arrival] = []
         self.gaps: list[Gap] = []
         self.copies = Copies(BY_VALUE_BUDGET)
@@ -71,9 +71,7 @@ class Outside:
 
     def constant(self, tensor: torch.Tensor, mark: Mark, instruction: int, moment: int) -> Version:
         """Register a tensor that was just built from Python or NumPy data."""
-        called = set()
-        if mark.code.origin != "torch" and (node := source_of(mark.code.code).expression(instruction).node):
-            called = {part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute)}
+        called = () if mark.code.origin == "torch" else source_of(mark.code.code).expression(instruction).attributes
         if self.exported and ("numpy" in called or not storage_of(tensor).resizable()):
             sources, self.exported = tuple(self.exported), []
             return self._gap("numpy", tensor, moment, sources)
@@ -91,7 +89,7 @@ class Outside:
         sources: list[int] = []
         for tensor in inputs:
             version = self._identities.known.get(tensor._cdata)
-            known = version is not None and version.block() is storage_of(tensor)
+            known = version is not None and version.block.storage() is storage_of(tensor)
             sources += [version.id] if version and known else self._from_threads.get(storage_of(tensor), ())
         for tensor in outputs:
             self._from_threads[storage_of(tensor)] = tuple(sources)

@@ -4,25 +4,15 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import msgspec
 import torch
 
 from explorer.runtime.arguments import tensors_in
+from explorer.runtime.autograd import Application, next_sequence_nr
 from explorer.runtime.frames import Mark, variables_of
 from explorer.runtime.identity import Version, untransformed
 from explorer.runtime.names import Names, Owner
 
-next_sequence_nr = torch._C._autograd._get_sequence_nr
-
-
-class Application(msgspec.Struct, gc=False, eq=False):
-    """One call of an autograd.Function, or of a checkpoint that holds its inputs without one."""
-
-    function: Any  # the class; None for a checkpoint
-    inputs: list[int | None]
-    sequence_nr: int
-    outputs: dict[int, int] = {}  # by position, as they are met
-    saves: list[tuple[str, int]] | None = None  # None until its node has been seen
+_ENTRIES = ("forward", "step", "zero_grad")
 
 
 def marks(mark: Mark | None) -> Iterator[Mark]:
@@ -41,9 +31,10 @@ def module_around(mark: Mark | None) -> Owner | None:
 class Owners:
     """Reads a frame's variables once, when it is first met."""
 
-    def __init__(self, names: Names, use: Callable[[torch.Tensor, Mark], Version]) -> None:
-        self._names, self._use = names, use
-        self.applications: dict[int, Application] = {}  # by their node's sequence number
+    def __init__(
+        self, names: Names, use: Callable[[torch.Tensor, Mark], Version], applications: dict[int, Application]
+    ) -> None:
+        self._names, self._use, self._applications = names, use, applications
 
     def identify(self, mark: Mark, frame: FrameType) -> Owner | Application | tuple[int, ...] | None:
         """The owner of a method's or a landmark's frame. For the autograd engine, the values it starts from."""
@@ -84,8 +75,5 @@ class Owners:
         if function is None:
             application.saves = [(f"args[{index}]", value) for index, value in enumerate(inputs) if value is not None]
         else:
-            self.applications[application.sequence_nr] = application
+            self._applications[application.sequence_nr] = application
         return application
-
-
-_ENTRIES = ("forward", "step", "zero_grad")

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import msgspec
 import torch
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,66 +14,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from explorer.graph.model import GradMode
 from explorer.runtime import autograd, distributed, randomness
 from explorer.runtime.arguments import PLAIN_TENSORS, hollow, tensors_in
+from explorer.runtime.autograd import Nodes, current_node, next_sequence_nr
+from explorer.runtime.events import Event, Return, Step
 from explorer.runtime.frames import Mark, Stack
 from explorer.runtime.identity import Identities, Version, counter_of, storage_of, untransformed
 from explorer.runtime.measures import Clock, Keeper, Statistics
-from explorer.runtime.names import Names, Owner
+from explorer.runtime.names import Names
 from explorer.runtime.operators import OPERATORS, Operator, describe
 from explorer.runtime.options import Options
 from explorer.runtime.outside import Outside
-from explorer.runtime.owners import Owners, next_sequence_nr
+from explorer.runtime.owners import Owners
 from explorer.runtime.sizes import nbytes
 
 Tensor = torch.Tensor
 _NoTorchFunction = torch._C.DisableTorchFunction
 _has_torch_function = torch._C._has_torch_function
+_is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
 _READS = (bool, int, float, complex)
-
-
-class Extra(msgspec.Struct, gc=False):
-    """What few operators have."""
-
-    keywords: tuple[str, ...] = ()  # the names of the last arguments
-    writes: tuple[int, ...] = ()
-    results: tuple[int, ...] | None = None
-    internal: bool = False
-    random: tuple[torch.Generator, Tensor] | None = None
-    read: Any = None  # the Python number that it returned
-    attributes: tuple[tuple[str, str], ...] = ()
-    accumulates: Version | None = None  # the leaf whose `.grad` it sets
-
-
-class Event(msgspec.Struct, gc=False, eq=False):
-    """An `Op` in the making."""
-
-    operator: Operator
-    mark: Mark
-    instruction: int
-    template: tuple[Any, ...]
-    inputs: tuple[int, ...]
-    grad_mode: GradMode
-    default_dtype: torch.dtype
-    sequence_nr: int
-    running: autograd.NodeKey | None = None  # the node that backward was running
-    node: str | None = None  # the node that it made
-    outputs: tuple[int, ...] = ()
-    extra: Extra | None = None
-
-    def more(self) -> Extra:
-        """Its `extra`, made on demand."""
-        if self.extra is None:
-            self.extra = Extra()
-        return self.extra
-
-
-class Return(msgspec.Struct, gc=False):
-    """The end of a module's call."""
-
-    mark: Mark
-    moment: int
-    inputs: tuple[int | None, ...]
-    outputs: tuple[int, ...]
 
 
 class Recorder(TorchDispatchMode):
@@ -94,27 +51,22 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.events: list[Event] = []
         self.returns: list[Return] = []
-        self.steps: list[tuple[int, Mark, int, Owner]] = []  # moment, place and optimizer
+        self.steps: list[Step] = []
         self.gradients: dict[int, int] = {}  # by their leaf's address
-        self.nodes: dict[autograd.NodeKey, int] = {}  # the operator that made each node
-        self.saves: list[tuple[int, str, int]] = []  # operator, name, value
-        self.released: dict[autograd.NodeKey, int] = {}
         self.faults: list[tuple[int, str]] = []
         self.raised: tuple[int, int] | None = None  # the last operator to raise, and its exception's id
         self.truncated = self.closed = False
-        self.identities = Identities(self.events.__len__)
+        self.identities = Identities()
+        self.nodes = Nodes(self.identities, self.events)
         self.names = Names(frame, options.captures)
-        self.outside = Outside(self.identities, self.names, self.nodes)
-        self.owners = Owners(self.names, self.use)
-        self.applications = self.owners.applications
-        self.stack = Stack(frame, self.owners.identify, self.outside.meet)
+        self.outside = Outside(self.identities, self.names, self.nodes.made_by)
+        self.stack = Stack(frame, Owners(self.names, self.use, self.nodes.applications).identify, self.outside.meet)
         self.statistics = Statistics() if options.stats else None
         self.keeper = Keeper(options.keep) if options.keep else None
         self.clock = Clock() if options.time else None
-        self.lock = threading.RLock()  # each device's autograd thread records too
-        self.busy = False  # our own operators pass through
+        self._lock = threading.RLock()  # each device's autograd thread records too
+        self._busy = False  # our own operators pass through
         self._max_ops = options.max_ops
-        self._thread = threading.get_ident()
         self._pending: tuple[int, list[Tensor]] | None = None
         self._blank: set[int] = set()  # blocks that were allocated and not yet written
         if self.statistics:
@@ -123,25 +75,22 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = OPERATORS.get(id(func)) or describe(func)
         kwargs = kwargs or {}
-        run, op = operator.run, None
         tensors: list[Tensor] = []
+        op = None
         if not (operator.ignored or self.truncated or self.closed):
-            with self.lock, _NoTorchFunction():
-                if not self.busy:
-                    self.busy = True
-                    try:
-                        op = self._before(operator, args, kwargs, tensors)
-                        if self.clock and op is not None:
-                            run = self.clock.timed(op, run, randomness.device_of(kwargs, tensors))
-                    except Exception as fault:
-                        self.fault(fault)
-                    finally:
-                        self.busy = False
+            op = self.guarded(self._before, operator, args, kwargs, tensors, sys._getframe().f_back)
+        run = operator.run
         if op is None:
             tensors = tensors_in((args, kwargs))
+        elif self.clock:
+            run = self.clock.timed(op, run, self.guarded(randomness.device_of, kwargs, tensors))
         uncounted = _uncounted(operator, args, kwargs) if operator.uncounted else ()
         try:
-            if _has_torch_function(tensors) and operator.arguments:
+            if types and op is not None and any(map(distributed.is_dtensor, tensors)):
+                with distributed.Redistributions() as noted:  # the collectives inside it do not reach this mode
+                    result = run(*args, **kwargs)
+                self.events[op].more().attributes += noted.attributes
+            elif _has_torch_function(tensors) and operator.arguments:
                 with _NoTorchFunction():  # it has had its turn, or autograd issued this operator without asking it
                     result = run(*args, **kwargs)
             else:
@@ -155,65 +104,42 @@ class Recorder(TorchDispatchMode):
             if tensor._version == counter:
                 torch.autograd.graph.increment_version(tensor)
         if op is not None:
-            with self.lock, _NoTorchFunction():
-                self.busy = True
-                try:
-                    self._after(op, args, kwargs, tensors, result)
-                except Exception as fault:
-                    self.fault(fault)
-                finally:
-                    self.busy = False
+            self.guarded(self._after, op, args, kwargs, tensors, result)
         return result
 
-    def guarded(self, action: Callable[..., None], *arguments: Any) -> None:
-        """Do some recording outside an operator, unseen by this mode and by `__torch_function__`."""
-        with self.lock, _NoTorchFunction():
-            if not self.busy:
-                self.busy = True
-                try:
-                    action(*arguments)
-                except Exception as fault:
-                    self.fault(fault)
-                finally:
-                    self.busy = False
+    def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Do some recording, unseen by this mode and by `__torch_function__`. None if it was not done."""
+        with self._lock, _NoTorchFunction():
+            if self._busy:
+                return None
+            try:
+                self._busy = True
+                return action(*arguments)
+            except Exception as fault:
+                self.faults.append((len(self.events), f"{type(fault).__name__}: {fault}"))
+                return None
+            finally:
+                self._busy = False
 
     def close(self) -> None:
         """Let go of frames, and of what points back here, so that the recording is freed with its last reference."""
         self.closed = True
-        self.identities.close()
-        del self.stack, self.owners
-
-    def fault(self, fault: Exception) -> None:
-        """Note a fault of our own."""
-        self.faults.append((len(self.events), f"{type(fault).__name__}: {fault}"))
+        self.identities.on_new = self._pending = None
+        del self.stack
 
     def use(self, tensor: Tensor, mark: Mark) -> Version:
         """The present version of a tensor that the code at `mark` uses."""
         version = self.identities.find(tensor) or self.outside.arrive(tensor, mark, len(self.events))
         if not version.requires_grad and tensor.requires_grad:
-            self.promote(version, tensor)
+            self.nodes.promote(version, tensor)
         return version
-
-    def promote(self, version: Version, tensor: Tensor) -> None:
-        """Note that a tensor needs a gradient after all, as the output of a Function does once it has returned."""
-        if version.producer is not None and self.events[version.producer].grad_mode == "function":
-            node = tensor.grad_fn
-            if node is None or not self._see_function(node):
-                version.requires_grad = node is None
-                return
-            self.applications[node._sequence_nr()].outputs[tensor.output_nr] = version.id
-        elif version.producer is not None and tensor._base is None and (node := tensor.grad_fn) is not None:
-            key = autograd.key_of(node)  # TorchScript gives a whole run of operators one node, afterwards
-            if key not in self.nodes and autograd.is_opaque(key[1]):
-                self.nodes[key], self.events[version.producer].node = version.producer, key[1]
-        version.requires_grad = True
 
     def optimizer_stepped(self, frame: FrameType, optimizer: torch.optim.Optimizer) -> None:
         """Note a step, which issues no operator if none of its parameters has a gradient."""
-        mark, instruction = self.stack.locate(frame, self._thread)
+        mark, instruction = self.stack.locate(frame)
         owner = self.names.known(optimizer) or self.names.owner(optimizer, frame, None)
         owner.ran = True
-        self.steps.append((len(self.events), mark, instruction, owner))
+        self.steps.append(Step(mark, len(self.events), instruction, owner))
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 self.note_gradient(parameter)
@@ -227,183 +153,161 @@ class Recorder(TorchDispatchMode):
 
     def module_returned(self, frame: FrameType, arguments: Any, output: Any) -> None:
         """Note what a module was given and what it gave back."""
-        inputs = [untransformed(tensor) for tensor in tensors_in(arguments)]
-        outputs = [untransformed(tensor) for tensor in tensors_in(output)]
+        inputs, outputs = tensors_in(arguments), tensors_in(output)
+        if torch._C._are_functorch_transforms_active():
+            inputs, outputs = list(map(untransformed, inputs)), list(map(untransformed, outputs))
         if not torch._C._len_torch_dispatch_stack():  # another thread, or the inside of an operator
-            if threading.get_ident() != self._thread:
+            if threading.get_ident() != self.stack.thread:
                 self.outside.made_in_thread(inputs, outputs)
             return
-        mark, _ = self.stack.locate(frame, self._thread)
-        returned = [self.use(tensor, mark) for tensor in outputs]
-        if self.keeper and self.keeper.covers(mark):
-            for version, tensor in zip(returned, outputs, strict=True):
+        mark, _ = self.stack.locate(frame)
+        returned, given = [], []
+        for tensor in outputs:
+            version = self.use(tensor, mark)
+            returned.append(version.id)
+            if self.keeper and self.keeper.covers(mark):
                 self.keeper.keep(version, tensor)
-        given = tuple([(version := self.identities.find(tensor)) and version.id for tensor in inputs])
-        self.returns.append(Return(mark, len(self.events), given, tuple([version.id for version in returned])))
+        for tensor in inputs:
+            found = self.identities.find(tensor)
+            given.append(None if found is None else found.id)
+        self.returns.append(Return(mark, len(self.events), tuple(given), tuple(returned)))
 
     def settle(self) -> None:
-        """Read what autograd has since attached to the last operator's outputs."""
+        """Look at the last operator's outputs again, now that autograd or NumPy has had them."""
         if self._pending is None:
             return
         (op, tensors), self._pending = self._pending, None
-        event, versions = self.events[op], self.identities.versions
-        if event.operator.detach:
-            storage = storage_of(tensors[0])
-            if isinstance(storage, torch.UntypedStorage) and not storage.resizable():  # what `.numpy()` leaves
-                self.outside.exported.append(event.outputs[0])
-        for tensor, value in zip(tensors, event.outputs, strict=True):
-            if not tensor.requires_grad or event.grad_mode != "on":
-                continue
-            versions[value].requires_grad = True
-            base = tensor._base if event.operator.writes else None  # a write to a view puts its node on the base
-            node = (tensor if base is None else base).grad_fn
-            if node is not None and (key := autograd.key_of(node)) not in self.nodes:
-                self.nodes[key], event.node = op, key[1]
-                for name, saved in autograd.saved_by(getattr(node, "_wrapped_node", None) or node):
-                    if (value := self._held(saved)) is not None:
-                        self.saves.append((op, name, value))
+        if not self.events[op].operator.detach:
+            self.nodes.settle(op, tensors)
+        elif isinstance(storage := storage_of(tensors[0]), torch.UntypedStorage) and not storage.resizable():
+            self.outside.exported.append(self.events[op].outputs[0])  # that is how `.numpy()` leaves it
 
-    def _held(self, tensor: Tensor) -> int | None:
-        """The value that a saved tensor is. A Python number that autograd wrapped is none."""
-        version = self.identities.known.get(tensor._cdata)
-        if version is None or version.block() is not storage_of(tensor):
-            version = self.identities.find(tensor)
-        return version and version.id
-
-    def _see_function(self, node: Any) -> bool:
-        """Read what a Function's node holds, once. False if it is no node of a recorded Function."""
-        application = self.applications.get(node._sequence_nr())
-        if application is None or getattr(node, "_forward_cls", None) is not application.function:
-            return False
-        if application.saves is None:
-            held = autograd.saved_by(node) + autograd.kept_on_context(node)
-            application.saves = [(name, value) for name, tensor in held if (value := self._held(tensor)) is not None]
-        return True
-
-    def _before(self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> int | None:
-        if len(self.events) >= self._max_ops:
-            self.settle()
+    def _before(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], frame: FrameType | None
+    ) -> int | None:
+        """Note an operator's start, and put its tensor arguments in `tensors`."""
+        op, running, internal = len(self.events), current_node(), False
+        if op >= self._max_ops:
             self.truncated = True
-            return None
-        if operator.detach and is_lazy(args[0]):  # a lazy module asks which device its weights are to be on
-            return None
-        frame = sys._getframe(1).f_back
-        running = autograd.current_node()
-        internal = operator.detach and _is_autograds_own(frame, running)
+            return self.settle()
+        if operator.detach:
+            if is_lazy(args[0]):  # a lazy module asks which device its weights are to be on
+                return None
+            internal = _is_autograds_own(frame, running)
         if self._pending is not None and not (internal and running is None):  # else its node is still saving
             self.settle()
-        mark, instruction = self.stack.locate(frame, self._thread)
+        mark, instruction = self.stack.locate(frame)
         template = hollow((*args, *kwargs.values()) if kwargs else args, tensors)
         if operator.constant and self.identities.find(tensors[0]) is None:
-            inputs = [self.outside.constant(tensors[0], mark, instruction, len(self.events))]
-        else:
-            inputs = [self.use(tensor, mark) for tensor in tensors]
-        self._check_writes(operator, tensors, inputs)
-        if torch.is_grad_enabled():
-            grad_mode: GradMode = "on"
-        elif torch.is_inference_mode_enabled():
-            grad_mode = "inference"
-        else:
-            grad_mode = "no_grad" if torch._C._is_fwd_grad_enabled() else "function"
-        ids = tuple([version.id for version in inputs])
+            self.outside.constant(tensors[0], mark, instruction, op)
+        inputs = []
+        for tensor in tensors:
+            version = self.use(tensor, mark)
+            if version.counter != counter_of(tensor) or self._blank:
+                version = self._check_writes(operator, tensor, version)
+            inputs.append(version.id)
         event = Event(
-            operator, mark, instruction, template, ids, grad_mode, torch.get_default_dtype(), next_sequence_nr()
-        )
+            operator, mark, instruction, template, tuple(inputs), "on" if _is_grad_enabled() else _why_no_grad(),
+            _default_dtype(), next_sequence_nr(), len(self.identities.freed),
+        )  # fmt: skip
         if kwargs:
             event.more().keywords = tuple(kwargs)
         if internal:
             event.more().internal = True
         if running is not None:
-            self._note_backward(event, running)
+            event.running = self.nodes.running(running)
+            if event.running[1] == autograd.ACCUMULATE:
+                event.more().accumulates = self.use(running.variable, mark)
         if operator.special:
             _note_special(event, operator.bind(args, kwargs), tensors)
-        if self.keeper and self.keeper.covers(mark):
-            for version, tensor in zip(inputs, tensors, strict=True):
-                if version.block.id not in self._blank:
-                    self.keeper.keep(version, tensor)
+        if self.keeper:
+            self._keep(mark, event.inputs, tensors)
         self.events.append(event)
-        return len(self.events) - 1
+        return op
 
-    def _check_writes(self, operator: Operator, tensors: list[Tensor], inputs: list[Version]) -> None:
-        """Replace the inputs that something unseen has written: torch counted it, or they were empty and are read."""
-        for position, version in enumerate(inputs):
-            tensor = tensors[position]
-            counter = counter_of(tensor)
-            if version.counter is None:
-                version.counter = counter
-            counted = counter is not None and counter > version.counter and not self._marked_dirty(version)  # type: ignore[operator]
-            filled = version.block.id in self._blank and not (operator.view or operator.factory or operator.writes)
-            if counted or filled:
-                self._blank.discard(version.block.id)
-                inputs[position] = self.outside.changed(tensor, version, len(self.events))
-
-    def _marked_dirty(self, version: Version) -> bool:
-        return version.producer is not None and self.events[version.producer].grad_mode == "function"
-
-    def _note_backward(self, event: Event, node: Any) -> None:
-        event.running = key = autograd.key_of(node)
-        if key[1] == autograd.ACCUMULATE:
-            event.more().accumulates = self.use(node.variable, event.mark)
-        elif not autograd.keeps_graph():
-            self.released[key] = len(self.events) + 1
-        if self.applications:
-            self._see_function(node)
+    def _check_writes(self, operator: Operator, tensor: Tensor, version: Version) -> Version:
+        """A new version if something unseen wrote an input: torch counted it, or it was empty and is being read."""
+        then, now = version.counter, counter_of(tensor)
+        version.counter = now
+        marked_dirty = version.producer is not None and self.events[version.producer].grad_mode == "function"
+        counted = then is not None and now is not None and now > then and not marked_dirty
+        filled = version.block.id in self._blank and not (operator.view or operator.factory or operator.writes)
+        if not (counted or filled):
+            return version
+        self._blank.discard(version.block.id)
+        return self.outside.changed(tensor, version, len(self.events))
 
     def _after(self, op: int, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], result: Any) -> None:
-        event = self.events[op]
-        operator, identities = event.operator, self.identities
+        """Note an operator's results."""
+        event, versions = self.events[op], self.identities.versions
+        operator = event.operator
         if type(result) in PLAIN_TENSORS and not operator.writes:
-            produced, versions = [result], [identities.output(result, op)]
+            version = self.identities.output(result, op)
             # A view is given its base's counter only after we return.
-            versions[0].counter = identities.versions[event.inputs[0]].counter if operator.view else counter_of(result)
+            version.counter = versions[event.inputs[0]].counter if operator.view else counter_of(result)
+            produced, event.outputs = [result], (version.id,)
         else:
-            produced, versions = self._outputs(op, operator.bind(args, kwargs), tensors, result)
-        event.outputs = tuple([version.id for version in versions])
+            produced = self._outputs(op, args, kwargs, tensors, result)
         if operator.uninitialised and result.numel():
-            self._blank.add(versions[0].block.id)
+            self._blank.add(versions[event.outputs[0]].block.id)
         # Hold as little as can be: torch copies a gradient, or a factory's result, that it could have taken.
         if operator.detach:
             if event.running is None and not (event.extra and event.extra.internal):
                 self._pending = op, produced
         elif event.grad_mode == "on" and not operator.factory:
             for value in event.inputs:
-                if identities.versions[value].requires_grad:
+                if versions[value].requires_grad:
                     self._pending = op, produced
                     break
-        if self.keeper and not operator.uninitialised and self.keeper.covers(event.mark):
-            for version, tensor in zip(versions, produced, strict=True):
-                self.keeper.keep(version, tensor)
+        if self.keeper:
+            self._keep(event.mark, event.outputs, produced)
 
-    def _outputs(
-        self, op: int, bound: dict[str, Any], tensors: list[Tensor], result: Any
-    ) -> tuple[list[Tensor], list[Version]]:
+    def _outputs(self, op: int, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], result: Any) -> list[Tensor]:
         """The general case: any number of results, and writes."""
         event = self.events[op]
         operator, extra = event.operator, event.more()
-        inputs = dict(zip(map(id, tensors), event.inputs, strict=True))
-        written = {id(t): t for name in operator.written_arguments(bound) for t in tensors_in(bound.get(name))}
-        extra.writes = tuple(dict.fromkeys(value for key, value in inputs.items() if key in written))
+        produced: list[Tensor] = []
+        extra.results = ()
         parts = (result,) if operator.single_return or not isinstance(result, (tuple, list)) else result
-        returned = [(position, tensor) for position, part in enumerate(parts) for tensor in tensors_in(part)]
-        extra.results = tuple(position for position, _ in returned)
+        for position, part in enumerate(parts):
+            produced += (found := tensors_in(part))
+            extra.results += (position,) * len(found)
         if type(result) in _READS:
             extra.read = result
-        produced = [tensor for _, tensor in returned]
-        handed_back = set(map(id, produced))
-        produced += [written[key] for key in inputs if key in written and key not in handed_back]
-        versions = []
+        written: dict[int, Version] = {}  # by the tensor's id
+        if operator.writes:
+            bound = operator.bind(args, kwargs)
+            targets = {id(t) for name in operator.written_arguments(bound) for t in tensors_in(bound.get(name))}
+            handed_back = set(map(id, produced))
+            for tensor, value in zip(tensors, event.inputs, strict=True):
+                if id(tensor) in targets and id(tensor) not in written:
+                    written[id(tensor)] = self.identities.versions[value]
+                    self._blank.discard(written[id(tensor)].block.id)
+                    produced += [tensor] * (id(tensor) not in handed_back)
+            extra.writes = tuple([version.id for version in written.values()])
+        outputs = []
         for tensor in produced:
-            before = self.identities.versions[inputs[id(tensor)]] if id(tensor) in written else None
-            if before is not None:
-                self._blank.discard(before.block.id)
-            versions.append(self.identities.output(tensor, op, before))
-            versions[-1].requires_grad = event.grad_mode != "function" and tensor.requires_grad
-        return produced, versions
+            version = self.identities.output(tensor, op, written.get(id(tensor)))
+            version.requires_grad = event.grad_mode != "function" and tensor.requires_grad
+            outputs.append(version.id)
+        event.outputs = tuple(outputs)
+        return produced
+
+    def _keep(self, mark: Mark, values: tuple[int, ...], tensors: list[Tensor]) -> None:
+        if self.keeper and self.keeper.covers(mark):
+            for value, tensor in zip(values, tensors, strict=True):
+                self.keeper.keep(self.identities.versions[value], tensor)
 
     def _measure(self, version: Version, tensor: Tensor) -> None:
         made_empty = version.producer is not None and self.events[version.producer].operator.uninitialised
         if self.statistics and not made_empty and version.block.id not in self._blank:
             self.statistics.measure(version, tensor)
+
+
+def _why_no_grad() -> GradMode:
+    if torch.is_inference_mode_enabled():
+        return "inference"
+    return "no_grad" if torch._C._is_fwd_grad_enabled() else "function"
 
 
 def _uncounted(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int]]:

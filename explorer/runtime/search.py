@@ -32,7 +32,7 @@ def walk(roots: Iterable[Found], visits: int, *, deep: bool) -> Iterator[Found]:
     """The tensors, modules and optimizers within `visits` steps of the roots, nearest first.
 
     A module's registered members and an optimizer's contents are the caller's to read. Only a deep walk looks at a
-    module's other attributes, and into functions and classes.
+    module's other attributes, and into classes.
     """
     queue = collections.deque((path, owner, 0) for path, owner in roots if type(owner) not in ATOMS)
     seen: dict[int, Any] = {}  # holds what it names, so that no id is reused meanwhile
@@ -65,7 +65,7 @@ def _is_users(module_name: object) -> bool:
 def _parts(owner: Any, deep: bool) -> Iterator[tuple[str, Any, Any]]:
     cls = type(owner)
     if cls is types.FunctionType:
-        yield from _function_parts(owner) if deep else ()
+        yield from _function_parts(owner)
     elif cls is types.MethodType:
         yield from (("builtin", name, getattr(owner, name)) for name in ("__self__", "__func__"))
     elif cls is functools.partial:

@@ -62,6 +62,7 @@ class Expression(NamedTuple):
     site: Site | None
     node: ast.AST | None  # None without source
     label: str | None  # F.gelu, @, x.view
+    attributes: frozenset[str] = frozenset()  # all that it mentions
 
 
 class Source:
@@ -146,7 +147,8 @@ class Source:
         label = _label(node)
         if label == "[]" and dis.opname[self.code.co_code[instruction]].startswith("STORE"):
             label = "[] ="
-        return Expression(self._site(first), node, label)
+        attributes = (part.attr for part in ast.walk(node or ast.Pass()) if isinstance(part, ast.Attribute))
+        return Expression(self._site(first), node, label, frozenset(attributes))
 
 
 @functools.lru_cache(maxsize=2048)

@@ -28,7 +28,7 @@ def note_writes(blocks: Iterable[Block]) -> int:
     """Remember a recording's writes, and give it its place among all recordings."""
     serial = next(_serials)
     for block in blocks:
-        if block.writes and isinstance(storage := block(), torch.UntypedStorage):
+        if block.writes and isinstance(storage := block.storage(), torch.UntypedStorage):
             _last_writer[storage] = serial
     return serial
 
@@ -79,7 +79,7 @@ class Lookup:
             if not issubclass(type(tensor), torch.Tensor) or tensor._cdata != arrival.address:
                 return "rebound"
             storage, geometry = inspect(tensor)
-            if storage is not arrival.version.block():
+            if storage is not arrival.version.block.storage():
                 # Either `.data` was assigned, as `Module.to` does, or a new tensor has the old one's address.
                 return "mutated" if arrival.role in ("parameter", "buffer") else "rebound"
             stepped = self._steps_now.get(arrival.address, frozenset()) - self._steps_then.get(arrival.address, set())
@@ -94,12 +94,12 @@ class Lookup:
 
 def _among_callers(arrival: Arrival) -> torch.Tensor | None:
     """A tensor that was a variable of a function that has returned, if the functions now running still hold it."""
-    if arrival.version.block() is None:
+    if arrival.version.block.storage() is None:
         return None
     frames = list(user_frames(sys._getframe()))
     values = [value for frame in frames for value in (*variables_of(frame).values(), frame.f_globals)]
     for _, found in search.walk([((None, "unnamed", ""), value) for value in values], VISITS, deep=False):
         same = issubclass(type(found), torch.Tensor) and found._cdata == arrival.address
-        if same and storage_of(found) is arrival.version.block():
+        if same and storage_of(found) is arrival.version.block.storage():
             return found  # type: ignore[no-any-return]
     return None
