@@ -86,6 +86,8 @@ class Diff:
         for one, other in self._pairs[1:]:
             if whole and (whole[0].holds(one) if one else other and whole[1].holds(other)):
                 continue
+            if any(box and box.kind == "output" for box in (one, other)):
+                continue  # a variable only repeats what the call before it shows
             if one and other:
                 if not (_is_one_call(one) or _is_one_call(other)):
                     continue

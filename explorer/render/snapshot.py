@@ -19,7 +19,7 @@ from explorer.graph.view import Contrast, Details, Level, Side, Snapshot, Table
 _HUGE = 10_000  # boxes
 _BOXES_OF_HUGE = 1000
 _LEVELS_SHARE = 0.7  # of the room; a box that opens matters more than what the inspector says of it
-_MOST_DIFFERENCES = 500
+_BYTES_A_DIFFERENCE = 300  # of a side's share
 _BATCH = 32  # levels or details between two looks at the size
 _COMPRESSION = 6
 
@@ -52,11 +52,20 @@ def snapshot(
 
 
 def contrast(diff: Diff, *, budget: int | None) -> Contrast:
-    """Two traces and their differences, opened at the first, in at most `budget` bytes when packed."""
-    differences = tuple(row.difference for row in diff.rows[: None if budget is None else _MOST_DIFFERENCES])
+    """Two traces and their differences, opened at the first. Beyond that view, it keeps to `budget` packed bytes."""
+    if budget is None:
+        return _contrast(diff, None)
+    share = budget * 2 // 5  # the rest is for differences, marks and pairs
+    while len(pack(taken := _contrast(diff, share))) > budget and share:
+        share = share * 2 // 3 if share > budget // 10 else 0
+    return taken
+
+
+def _contrast(diff: Diff, share: int | None) -> Contrast:
+    listed = None if share is None else share // _BYTES_A_DIFFERENCE + 1
+    differences = tuple(row.difference for row in diff.rows[:listed])
     first = diff.divergence or next(iter(differences), None)
     starts = (None, None) if first is None else diff.places(first)
-    share = None if budget is None else budget * 2 // 5  # the rest is for marks and pairs, whose keys compress well
     sides, stored = [], []
     for view, at, marks in zip(diff.views, starts, diff.marks(), strict=True):
         taken = snapshot(view, budget=share, at=at)

@@ -68,7 +68,7 @@ def _repeat(members: list[list[Box]]) -> Box:
         name = _stem(first[0])
         caption = first[0].caption if name != first[0].caption else _span(boxes)
     else:
-        looped = _span(first) == _span(members[1])
+        looped = first[0].label == members[1][0].label and first[-1].label == members[1][-1].label
         boxes = [
             enclose("group", f"iteration {number}" if looped else _span(member), member)
             for number, member in enumerate(members, 1)
@@ -94,7 +94,7 @@ def _name_of_body(body: list[Box], looped: bool) -> tuple[str, str]:
     if any(box.phase == "optimizer" for box in body) and body[0].phase != "optimizer":
         return "training step", ""
     modules = [box for box in body if box.kind == "module"]
-    names = clip(", ".join(dict.fromkeys(box.label if looped else _stem(box) for box in modules or body)))
+    names = clip(", ".join(dict.fromkeys(map(_stem, modules or body))))
     return ("loop", names) if looped else (names, "")
 
 

@@ -79,8 +79,9 @@ class _Builder:
     def build(self) -> Box:
         graph = self._graph
         self._place_ops()
+        parents = {call.parent for call in graph.calls}
         for gap in graph.gaps:
-            self._place_gap(gap)
+            self._place_gap(gap, parents)
         for index in range(len(graph.calls) - 1, 0, -1):  # children before parents
             self._close(index)
         body = self._children[0]
@@ -106,12 +107,12 @@ class _Builder:
             leaf = Box("op", short_op(op.name), "", op.phase, index, op.site, op=index, structure=structure, size=1)
             self._children[op.call].append(leaf)
 
-    def _place_gap(self, gap: Gap) -> None:
+    def _place_gap(self, gap: Gap, parents: set[int | None]) -> None:
         """Puts it between its sources and its reader, in the innermost call that saw both."""
         calls, reader = self._graph.calls, self._graph.ops[gap.op]
         made = max((self._graph.values[source].producer or 0 for source in gap.sources), default=gap.op)
         home, moment = reader.call, gap.op
-        while (parent := calls[home].parent) is not None and (calls[home].start > made or calls[home].kind == "call"):
+        while (parent := calls[home].parent) is not None and (calls[home].start > made or home not in parents):
             home, moment = parent, calls[home].start
         box = Box("gap", "not observed", _GAP_CAPTIONS[gap.cause], reader.phase, moment - 0.5, reader.site)
         box.reads, box.value, box.structure = gap.sources, gap.value, hash(gap.cause)
@@ -155,12 +156,12 @@ class _Builder:
         box.hidden = tuple(self._hidden.pop(index, ()))
         if children:
             box.moment, box.size = children[0].moment, sum([child.size for child in children])
-        else:
-            box.reads = tuple(tensor for tensor in call.inputs if tensor is not None)
         name = without_numbers(label) if call.kind in ("module", "update") else label
         box.structure = hash((name, caption, index in self._failed_calls, *[child.structure for child in children]))
         if len(children) == 1 and _says_nothing_more(box, only := children[0]):
             box.op, box.children, box.hidden = only.op, only.children, box.hidden + only.hidden
+        if not box.size and not box.children:
+            box.reads = tuple(tensor for tensor in call.inputs if tensor is not None)
         return box
 
     def _title(self, call: Call) -> tuple[str, str]:

@@ -8,8 +8,6 @@ from explorer.analysis.view.wording import clip, plural, short_op
 from explorer.graph.model import Graph, Op, Value
 
 _INDEX_DTYPES = frozenset({"bool", "int32", "int64"})
-# These only lay memory out anew for `reshape` and `contiguous`, yet are not views by their schemas.
-_RESHAPING = frozenset({"clone", "_unsafe_view", "contiguous"})
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "exponential")
 
 # What an operator does, as bits that add up over a call.
@@ -67,16 +65,26 @@ def _doings(graph: Graph) -> Iterator[int]:
     """Data is what descends from a floating-point input, a parameter or a random draw, until it becomes an index."""
     indices = {tensor for tensor, value in enumerate(graph.values) if _is_index(value)}
     data = {tensor for tensor, value in enumerate(graph.values) if _is_data_itself(value)} - indices
-    for op in graph.ops:
+    rewritten: dict[int | None, list[int]] = {}  # a write also makes new versions of its target's aliases
+    for tensor, value in enumerate(graph.values):
+        if value.previous is not None:
+            rewritten.setdefault(value.producer, []).append(tensor)
+    for index, op in enumerate(graph.ops):
         name = short_op(op.name)
-        does = 0 if op.view or name in _RESHAPING else _COMPUTES
+        does = 0 if _only_reshapes(op, name) else _COMPUTES
         is_update = op.phase in ("backward", "optimizer")
         if is_update or not (data.isdisjoint(op.inputs) and data.isdisjoint(op.outputs)) or name.startswith(_RANDOM):
-            data.update([tensor for tensor in op.outputs if tensor not in indices])
+            data.update([tensor for tensor in (*op.outputs, *rewritten.get(index, ())) if tensor not in indices])
             does |= _CARRIES_DATA
         elif not (indices.isdisjoint(op.inputs) and indices.isdisjoint(op.outputs)):
             does |= _TOUCHES_INDICES
         yield does
+
+
+def _only_reshapes(op: Op, name: str) -> bool:
+    if name == "clone":  # given a layout, it is how `reshape` and `contiguous` copy
+        return any("contiguous" in text for _, text in op.attributes)
+    return (op.view and name != "detach") or name in ("_unsafe_view", "contiguous")
 
 
 def _view_chain(chain: list[Box]) -> Box:

@@ -34,7 +34,7 @@ def outputs(graph: Graph) -> list[Box]:
     last_reader = {tensor: op for op in graph.ops if not op.internal for tensor in op.inputs}
     results: dict[int, str] = {}
     for name, tensor in graph.variables:
-        if (producer := graph.values[tensor].producer) is not None:
+        if (producer := graph.values[tensor].producer) is not None and name != "_":
             maker = graph.ops[producer]
             # What a later statement reads is an intermediate result, and its name labels an edge.
             if outermost[last_reader.get(tensor, maker).call] == outermost[maker.call] or not was_run(graph):
@@ -43,7 +43,7 @@ def outputs(graph: Graph) -> list[Box]:
     if len(plainest) > _MAX_OUTPUTS:  # a cache or a list of states; the inspector lists those
         plainest = [tensor for tensor in plainest if "[" not in results[tensor]] or plainest
     return [
-        _terminal(graph, Box("output", clip(results[tensor]), reads=(tensor,)), tensor)
+        _terminal(graph, Box("output", clip(results[tensor]), moment=len(graph.ops), reads=(tensor,)), tensor)
         for tensor in plainest[:_MAX_OUTPUTS]
     ]
 

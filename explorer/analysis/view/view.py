@@ -1,7 +1,9 @@
 """The one object through which the viewer, the pictures and the summary read a graph."""
 
+import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from numbers import Integral
 from typing import Literal
@@ -23,6 +25,18 @@ from explorer.graph.model import Graph
 from explorer.graph.view import Details, Hit, Level, Node, Overview
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Making many objects that all stay alive would set off full garbage collections that find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class View:
     """A graph as nested boxes. Each part is worked out when it is first asked for.
 
@@ -41,7 +55,8 @@ class View:
     @cached_property
     def tree(self) -> Hierarchy:
         """All the boxes."""
-        return Hierarchy(self.graph)
+        with _collector_paused():
+            return Hierarchy(self.graph)
 
     def overview(self, at: str | None = None) -> Overview:
         """The headline, the findings and the first view; or, in its place, the view that shows the box `at`."""
@@ -161,7 +176,9 @@ class View:
             opened, focus = main_view(self.tree.root)
             return Overview(root, tuple(box.key for box in opened), focus.key if focus else None, None, notices)
         opened, call = problem_view(problem)
-        return Overview(root, tuple(box.key for box in opened), call.key, call.key, notices)
+        # A bare `raise` took no tensors, so the module around it is what can tell of their shapes.
+        telling = (box for box in call.lineage() if box.reads or (box.size and (box is call or box.kind == "module")))
+        return Overview(root, tuple(box.key for box in opened), call.key, next(telling, call).key, notices)
 
     @cached_property
     def _directory(self) -> Directory:
@@ -189,4 +206,5 @@ class View:
 
     @cached_property
     def _index(self) -> Index:
-        return Index(self.tree)
+        with _collector_paused():
+            return Index(self.tree)

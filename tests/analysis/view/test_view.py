@@ -1,0 +1,187 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import explorer
+from explorer.analysis.view import View
+from tests.analysis.view.samples import Block, Stack, forward, stack_step, step
+
+
+def names(tensors):
+    return [tensor.name for tensor in tensors]
+
+
+def test_a_box_lists_its_tensors_source_and_backward():
+    view = stack_step()
+    details = view.details("model.h.1.up")
+    assert [link.key for link in details.path] == ["model", view.locate("model.h"), "model.h.1"]
+    (taken,), (given,) = details.inputs, details.outputs
+    assert (taken.meta, [link.key for link in taken.links]) == ("float32[5, 8] grad", ["model.h.1.norm"])
+    assert (given.meta, given.links[0].key) == ("float32[5, 16] grad", "model.h.1/F.gelu")
+    assert names(details.parameters) == ["model.h.1.up.weight", "model.h.1.up.bias"]
+    assert "self.up(" in details.sites[0].text
+    assert view.details(details.counterpart.key).counterpart.key == "model.h.1.up"
+
+
+def test_a_parameter_leads_to_its_gradient_and_its_update():
+    view = stack_step()
+    gradient, update = (view.details(link.key) for link in view.details("model.head").parameters[0].links)
+    assert (gradient.node.phase, gradient.module) == ("backward", "model.head")
+    assert (update.node.phase, update.module, update.node.label) == ("optimizer", "model.head", "weight")
+
+
+def test_captures_merge_upward_without_duplicates():
+    gain = torch.ones(8)
+
+    class Scale(nn.Module):
+        def forward(self, x):
+            return x * gain
+
+    view = View(forward(nn.Sequential(Scale(), nn.Tanh(), Scale()), torch.randn(5, 8)).graph)
+    assert names(view.details("model.2").captures) == ["gain"]
+    assert names(view.details("model.1").captures) == []
+    assert names(view.details("model").captures) == ["batch", "gain"]
+
+
+def test_long_lists_are_cut_and_counted():
+    details = stack_step().details("model")
+    assert len(details.parameters) + dict(details.omitted)["parameters"] == len(list(Stack().parameters()))
+
+
+def test_tied_weights_count_once_and_in_both_owners():
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False))
+    model[2].weight = model[0].weight
+    view = View(forward(model, torch.randn(5, 8)).graph)
+    assert [view.node(key).parameters for key in ("", "model", "model.0", "model.2")] == [64] * 4
+
+
+def test_saved_bytes_are_what_autograd_packs():
+    model, batch, packed = Block(), torch.randn(5, 8), {}
+
+    def pack(tensor):
+        packed[tensor.untyped_storage().data_ptr()] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        model(batch)
+    for parameter in model.parameters():
+        packed.pop(parameter.data_ptr(), None)
+    view = View(forward(model, batch).graph)
+    assert view.node("model").saved_bytes == sum(tensor.untyped_storage().nbytes() for tensor in packed.values())
+    details = view.details("model.up")
+    assert names(details.kept) == ["mat2 of addmm", "mat1 of addmm"]
+    assert "self of addmm" in names(details.not_needed)
+
+
+class Cut(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = Block(), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.body(x).detach())
+
+
+def test_a_cut_gradient_is_one_notice_and_the_first_view():
+    view = View(step(Cut()).graph)
+    overview = view.overview()
+    (notice,) = overview.notices
+    assert (notice.kind, notice.key, overview.selection) == ("no_gradient", "model/.detach", "model/.detach")
+    assert [(node.gradient, node.severity) for node in view.level("model").nodes] == [
+        ("cut", None),
+        ("cut", "warning"),
+        ("flows", None),
+    ]
+    assert view.node("target").gradient == "none"
+
+
+def test_frozen_parameters_do_not_take_over_the_first_view():
+    model = Stack()
+    model.h[0].requires_grad_(False)
+    overview = View(step(model).graph).overview()
+    assert [notice.severity for notice in overview.notices] == ["info"]
+    assert overview.selection is None
+
+
+def test_locate_takes_keys_paths_variables_and_parameters():
+    view = stack_step()
+    assert view.locate("model.h.3") == "model.h.3"
+    assert view.node(view.locate("model.h")).kind == "repeat"
+    assert view.locate("loss").startswith("F.cross_entropy")
+    assert view.locate("model.h.2.norm.weight") == "model.h.2.norm"
+    assert view.find("nothing") is None
+
+
+@pytest.mark.parametrize(("name", "offer"), [("h.3", "model.h.3"), ("model.haed", "model.head")])
+def test_an_unknown_name_gets_near_ones(name, offer):
+    with pytest.raises(explorer.ExplorerError, match=f"no box or module `{name}`. Did you mean `{offer}`"):
+        stack_step().locate(name)
+
+
+def test_a_key_must_be_text():
+    with pytest.raises(explorer.ExplorerError, match="not by 3"):
+        stack_step().locate(3)
+
+
+@pytest.mark.parametrize(
+    ("query", "keys"),
+    [
+        ("h.2.UP linear [5,16]", ["model.h.2.up"]),
+        ("aten.gelu.default", [f"model.h.{at}/F.gelu" for at in range(4)]),
+        ("int64 target", ["target"]),
+        ("layernorm float32[5, 8] h.3 grad", ["model.h.3.norm"]),
+        (r"/^model\.h\.[01]$/", ["model.h.0", "model.h.1"]),
+        ("no such thing", []),
+        ("  ", []),
+    ],
+)
+def test_search(query, keys):
+    view = stack_step()
+    assert [hit.key for hit in view.search(query) if view.node(hit.key).phase == "forward"] == keys
+
+
+def test_search_is_capped_and_refuses_a_bad_pattern():
+    assert len(stack_step().search("/./")) == 200
+    with pytest.raises(explorer.ExplorerError, match="not a regular expression"):
+        stack_step().search("/(/")
+
+
+def test_related_follows_tensors_not_running_order():
+    left, right, batch = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(5, 8)
+    with explorer.trace() as trace:
+        torch.add(left(batch), right(batch).tanh())
+    view = View(trace.graph)
+    top = {node.key for node in view.level("").nodes}
+    assert top & set(view.related("right", "downstream")) == {".tanh", "torch.add"}
+    assert top & set(view.related(".tanh", "upstream")) == {"batch", "right"}
+    with pytest.raises(explorer.ExplorerError, match="direction"):
+        view.related("right", "sideways")
+
+
+def test_overlay_by_operator_adds_up():
+    view = stack_step()
+    amounts = view.overlay(dict.fromkeys(range(len(view.graph.ops)), 1.0))
+    assert amounts == {box.key: view.node(box.key).ops for box in view.tree.boxes if box.kind != "input"}
+
+
+def test_overlay_by_module_keeps_what_is_given_and_leaves_the_unknown_out():
+    view = stack_step()
+    amounts = view.overlay({"model.h.0": 5, "model.h.0.up": 1, "model.h.1.up": 2, "model.head": math.nan})
+    repeat = view.locate("model.h")
+    assert amounts == {
+        "model.h.0": 5,
+        "model.h.0.up": 1,
+        "model.h.1.up": 2,
+        "model.h.1": 2,
+        repeat: 7,
+        "model": 7,
+        "": 7,
+    }
+
+
+@pytest.mark.parametrize("stray", ["other", -1, 10**9])
+def test_overlay_refuses_an_index_that_names_nothing(stray):
+    with pytest.raises(explorer.ExplorerError, match="neither an operator id nor a module"):
+        stack_step().overlay({stray: 1.0})

@@ -1,0 +1,70 @@
+import base64
+import gzip
+import json
+from html.parser import HTMLParser
+
+import msgspec
+import pytest
+
+import explorer
+from explorer.analysis.view import View
+from explorer.render.export import export
+from tests.analysis.view.samples import stack_step
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements = []
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append([tag, dict(attributes), ""])
+
+    def handle_data(self, data):
+        if self.elements:
+            self.elements[-1][2] += data
+
+    def content(self):
+        (text,) = (text for _, attributes, text in self.elements if attributes.get("id") == "explorer-data")
+        return gzip.decompress(base64.b64decode(json.loads(text))).decode()
+
+
+@pytest.mark.parametrize("has_dot", [True, False])
+@pytest.mark.parametrize(
+    ("suffix", "start"), [("svg", b"<svg"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph")]
+)
+def test_the_suffix_picks_the_format(suffix, start, has_dot, tmp_path, monkeypatch):
+    if not has_dot:
+        monkeypatch.setenv("PATH", "")
+    export(stack_step(), tmp_path / f"step.{suffix}")
+    (written,) = tmp_path.iterdir()
+    assert written.read_bytes().startswith(start)
+
+
+def test_a_page_holds_the_whole_trace_and_refers_to_nothing_else(tmp_path):
+    name = "</title><script>alert(1)</script>"
+    export(View(msgspec.structs.replace(stack_step().graph, name=name)), tmp_path / "step.html")
+    page = Page(tmp_path / "step.html")
+    assert [text.strip() for tag, _, text in page.elements if tag == "title"] == [name]
+    assert [tag for tag, _, _ in page.elements].count("script") == 2
+    assert {attributes.get(name) for _, attributes, _ in page.elements for name in ("src", "href")} == {None, "data:,"}
+    assert len(json.loads(page.content())["details"]) == len(stack_step().tree.boxes)
+
+
+@pytest.mark.parametrize("source", [True, False])
+def test_source_text_can_be_left_out(source, tmp_path):
+    export(stack_step(), tmp_path / "step.html", source=source)
+    assert ("self.down(F.gelu(" in Page(tmp_path / "step.html").content()) == source
+
+
+def test_an_unknown_suffix_is_refused_and_the_file_is_left_alone(tmp_path):
+    (tmp_path / "step.jpg").write_text("mine")
+    with pytest.raises(explorer.ExplorerError, match=r"step\.jpg.*\.html, \.svg"):
+        export(stack_step(), tmp_path / "step.jpg")
+    assert (tmp_path / "step.jpg").read_text() == "mine"
+
+
+def test_a_missing_folder_is_a_clear_error(tmp_path):
+    with pytest.raises(explorer.ExplorerError, match="Cannot write"):
+        export(stack_step(), tmp_path / "missing" / "step.dot")
