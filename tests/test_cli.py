@@ -74,6 +74,12 @@ def test_run_saves_however_the_script_ends(folder, capsys, ending, status, said,
     assert (trace.graph.failure and trace.graph.failure.type) == failure
 
 
+def test_run_from_shapes_alone(folder):
+    assert run(folder, "--meta") == 0
+    trace = explorer.load(folder / "out.explorer.json")
+    assert trace.graph.origin == "meta" and "backward" in set(trace.ops().phase)
+
+
 def test_a_syntax_error_is_pythons_own(folder, capsys):
     assert run(folder, ending="def") == 1
     assert "SyntaxError" in capsys.readouterr().err

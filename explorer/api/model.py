@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import torch
 from torch import nn
 
+from explorer.api import recording
 from explorer.api.trace import Trace
 from explorer.api.watch import Watch
 from explorer.graph import inventory as rows
@@ -85,6 +86,16 @@ class Model:
     def memory(self) -> "pd.DataFrame":
         """The bytes of parameters, buffers, gradients and optimizer state on this process, by device and dtype."""
         return _table(rows.MemoryRow, holdings.memory_rows(self.module, self.optimizer))
+
+    def exclusions(self, /, *inputs: Any, **keywords: Any) -> "pd.DataFrame":
+        """What backward would need of a forward on these tensors or MetaInfos, which is run on shapes alone."""
+        latest = recording._latest
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), script.unfused(self.module):
+                table = recording.trace_meta(self.module, *inputs, **keywords).exclusions()
+        finally:
+            recording._latest = latest  # The user never sees this trace, so it is not their last.
+        return table.assign(module=table.module.str.replace(r"^[^.]*\.?", "", regex=True))
 
     def watch(self, history: int = 1000) -> Watch:
         """A recorder of the last `history` training steps. It keeps one copy of the trainable parameters."""

@@ -129,6 +129,23 @@ def methods(module: Any) -> dict[str, Any]:
     return {name: module._c._get_method(name) for name in module._c._method_names()}
 
 
+@contextlib.contextmanager
+def unfused(root: nn.Module) -> Iterator[None]:
+    """Make TorchScript profile afresh, here and afterwards. A warm method is one autograd node that shows nothing."""
+
+    def forget() -> None:
+        for module in filter(is_scripted, root.modules()):
+            for method in methods(module).values():
+                with contextlib.suppress(RuntimeError):  # Only the profiling executor has such a cache.
+                    method._debug_flush_compilation_cache()
+
+    forget()
+    try:
+        yield
+    finally:
+        forget()
+
+
 def ir(module: nn.Module, method: str) -> str:
     """The text of `flatten`'s graph, with the same value ids and without the markers."""
     graph = flatten(scripted(module), method)

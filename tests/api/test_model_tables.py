@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 
@@ -7,13 +8,17 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+import explorer
 from explorer.api.model import Model
 from explorer.graph.errors import ExplorerError
+from explorer.runtime import script
 from tests.cases.counting import Operators
 from tests.cases.models import MODELS
 
 TABLES = ("parameters", "buffers", "attributes", "modules", "children", "methods", "memory", "history")
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning"
+)
 
 
 class Net(nn.Module):
@@ -186,6 +191,35 @@ def test_statistics_take_one_transfer():
     found = table.loc["embed.weight", ["norm", "min", "max", "std", "grad_norm"]].tolist()
     assert found == pytest.approx([value.item() for value in expected], rel=1e-5)
     assert by_name(Model(net).buffers(stats=True)).norm["mask"] == 2
+
+
+@pytest.mark.parametrize("wrap", ["eager", "compiled", "scripted"])
+def test_exclusions_are_a_real_runs_and_change_nothing(wrap):
+    net, tokens = Net(), torch.arange(5)
+    net.body[0].requires_grad_(False)
+    module, twin = WRAPPERS[wrap](copy.deepcopy(net)), WRAPPERS[wrap](net)
+    with explorer.trace() as real, script.unfused(twin):
+        twin(tokens)
+    for _ in range(3 if wrap == "scripted" else 0):  # TorchScript fuses what it has seen run.
+        module(tokens)
+    before = copy.deepcopy(module.state_dict()), torch.get_rng_state()
+    with torch.no_grad():
+        table = Model(module).exclusions(tokens)
+    torch.testing.assert_close((module.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert explorer.last() is real
+    columns = ["op", "side", "argument", "needed", "nbytes"]
+    assert table[columns].equals(real.exclusions()[columns])
+    assert set(table.module) <= set(Model(module).modules().module)
+    frozen = table.query("op == 'aten.addmm.default' and side == 'input'")
+    assert frozen.set_index("argument").needed.to_dict() == {"self": False, "mat1": False, "mat2": True}
+    if wrap == "eager":
+        assert set(frozen.module) == {"body.0"}
+
+
+def test_exclusions_of_a_model_too_large_to_run():
+    model = Model(nn.Linear(10**6, 10**6, device="meta"))
+    table = model.exclusions(explorer.MetaInfo((1000, 10**6), torch.float32, True))
+    assert table.query("needed").nbytes.tolist() == [4 * 10**9]
 
 
 @pytest.mark.parametrize("name", TABLES)

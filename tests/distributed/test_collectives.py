@@ -8,7 +8,6 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import explorer
-from explorer.runtime import distributed
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +44,10 @@ def test_a_redistribution_inside_an_operator_is_noted(mesh):
     x = DTensor.from_local(torch.ones(2, 4), mesh["tp"], [Shard(0)])
     with CommDebugMode() as oracle:
         x.softmax(0)
-    with distributed.Redistributions() as noted:
+    with explorer.trace() as trace:
         x.softmax(0)
-    assert len(noted.attributes) == oracle.get_total_counts()
-    assert noted.attributes == (("collective", "all_gather_into_tensor of 32 bytes in mesh_tp (ranks 0, 1)"),)
+    noted = [text for op in trace.graph.ops for name, text in op.attributes if name == "collective"]
+    assert noted == ["all_gather_into_tensor of 32 bytes in mesh_tp (ranks 0, 1)"] * oracle.get_total_counts() != []
 
 
 def test_sharded_parameters_can_be_set_and_watched(mesh):
