@@ -96,7 +96,7 @@ class Diff:
             change: Change = "added" if one is None else "removed" if other is None else "changed"
             note = "; ".join(self._changes(left, right)) if change == "changed" else ""
             if (box := other or one) and (note or change != "changed"):
-                label = (right.module or left.module or box.label) if box.kind == "module" else box.label
+                label = _name(box, right.module or left.module)
                 yield Row(Difference(change, label, _key(one), _key(other), note), box.phase, left, right)
 
     def _changes(self, left: Facts, right: Facts) -> Iterator[str]:
@@ -125,9 +125,9 @@ class Diff:
                 for value, counterpart in zip(ours, theirs, strict=False):
                     if value.stats and counterpart.stats and (gap := _gap(value.stats, counterpart.stats, rtol)):
                         one, other = user_level(one), user_level(other)
-                        label = self.views[0].tree.module_of(one) if one.kind == "module" else None
+                        label = _name(one, self.views[0].tree.module_of(one))
                         note = f"{value.name or 'result'}: {gap}"
-                        return Difference("changed", label or one.label, one.key, other.key, note)
+                        return Difference("changed", label, one.key, other.key, note)
         return None
 
 
@@ -164,6 +164,12 @@ class _Side:
         # A view shows nothing new, and what `empty` returns is whatever the memory held.
         is_new = not ops[-1].view and "empty" not in ops[-1].name
         return taken, [graph.values[tensor] for tensor in ops[-1].outputs] if is_new else []
+
+
+def _name(box: Box, module: str | None) -> str:
+    if not module:
+        return box.label
+    return module if box.kind == "module" else f"{box.label} in {module}"
 
 
 def _key(box: Box | None) -> str | None:

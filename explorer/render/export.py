@@ -7,6 +7,8 @@ from importlib.resources import files
 from os import PathLike
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from explorer.analysis.view import View
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.graph.file import without_source, write_atomically
@@ -15,6 +17,10 @@ from explorer.render.picture import draw, svg, to_graphviz
 from explorer.render.snapshot import pack, snapshot
 
 SUFFIXES = (".html", ".svg", ".png", ".pdf", ".dot")
+
+_FIRST_BYTES = 60_000  # what the page reads before it first draws
+_FIRST_ROWS = 100
+_CHARTS = ("memory",)  # tables that are drawn whole
 
 # Nothing may be fetched, whatever the names in a trace hold.
 _POLICY = (
@@ -36,7 +42,7 @@ _PAGE = """<!doctype html>
 <div id="explorer"></div>
 <script type="application/json" id="explorer-data">"{packed}"</script>
 <script>{script}</script>
-</body>
+{whole}</body>
 </html>
 """
 
@@ -54,7 +60,7 @@ def export(
     if not source:
         view = View(without_source(view.graph))
     if suffix == ".html":
-        content = page(snapshot(view, budget=None, tables=tables), view.graph.name).encode()
+        content = _trace_page(view, tuple(tables)).encode()
     elif suffix == ".dot":
         content = to_graphviz(view).source.encode()
     elif suffix == ".svg":
@@ -64,8 +70,19 @@ def export(
     write_atomically(path, content)
 
 
-def page(content: Snapshot | Contrast, title: str) -> str:
-    """One HTML document that holds the viewer and what it shows."""
+def _trace_page(view: View, tables: tuple[tuple[str, Table], ...]) -> str:
+    heads = tuple((name, table if name in _CHARTS else _head(table)) for name, table in tables)
+    first = replace(snapshot(view, budget=_FIRST_BYTES), tables=heads)
+    whole = None if first.complete and heads == tables else snapshot(view, budget=None, tables=tables)
+    return page(first, view.graph.name, whole)
+
+
+def _head(table: Table) -> Table:
+    return replace(table, rows=table.rows[:_FIRST_ROWS], keys=table.keys[:_FIRST_ROWS])
+
+
+def page(content: Snapshot | Contrast, title: str, whole: Snapshot | None = None) -> str:
+    """One HTML document with the viewer, the content that it opens on, and the `whole` that a worker then reads."""
     try:
         script = (files("explorer") / "static" / "page.js").read_text(encoding="utf-8")
     except FileNotFoundError:
@@ -75,4 +92,5 @@ def page(content: Snapshot | Contrast, title: str) -> str:
     # Either sequence would change where the browser takes the script to end. In JavaScript they occur only in
     # strings and regular expressions, where the escape means the same character.
     script = re.sub(r"<(?=/script|!--)", r"\\x3C", script, flags=re.IGNORECASE)
-    return _PAGE.format(policy=_POLICY, title=html.escape(title), packed=pack(content), script=script)
+    rest = "" if whole is None else f'<script type="application/json" id="explorer-whole">"{pack(whole)}"</script>\n'
+    return _PAGE.format(policy=_POLICY, title=html.escape(title), packed=pack(content), script=script, whole=rest)

@@ -48,11 +48,10 @@ def to_graphviz(view: View) -> graphviz.Digraph:
             "fontname": _FONT,
             "fontsize": "10",
             "compound": "true",
-            "newrank": "true",
             "ranksep": "0.17",
             "nodesep": "0.22",
             "pad": "0.1",
-            "nslimit": "8",
+            "nslimit": "20",
         },
         node_attr={
             "shape": "box",
@@ -192,8 +191,6 @@ class _Painter:
                 if (is_news and edge.tensor not in written) or self._view.node(target).failed:
                     written.add(edge.tensor)
                     style["label"] = f"<&nbsp;{_text(edge.label)}>"
-            if "label" in style:
-                style["weight"] = "100"  # or the label would push its own edge aside
             picture.edge(tail, head, **style)
 
     def _end(self, picture: graphviz.Digraph, key: str | None, edge: Edge, style: dict[str, str], clip_at: str) -> str:

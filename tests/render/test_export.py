@@ -8,6 +8,7 @@ import pytest
 
 import explorer
 from explorer.analysis.view import View
+from explorer.graph.view import Table
 from explorer.render.export import export
 from tests.analysis.view.samples import stack_step
 
@@ -25,8 +26,8 @@ class Page(HTMLParser):
         if self.elements:
             self.elements[-1][2] += data
 
-    def content(self):
-        (text,) = (text for _, attributes, text in self.elements if attributes.get("id") == "explorer-data")
+    def content(self, name="explorer-data"):
+        (text,) = (text for _, attributes, text in self.elements if attributes.get("id") == name)
         return gzip.decompress(base64.b64decode(json.loads(text))).decode()
 
 
@@ -44,12 +45,16 @@ def test_the_suffix_picks_the_format(suffix, start, has_dot, tmp_path, monkeypat
 
 def test_a_page_holds_the_whole_trace_and_refers_to_nothing_else(tmp_path):
     name = "</title><script>alert(1)</script>"
-    export(View(msgspec.structs.replace(stack_step().graph, name=name)), tmp_path / "step.html")
+    ops = Table(("id",), tuple((at,) for at in range(500)), (None,) * 500, 500)
+    export(View(msgspec.structs.replace(stack_step().graph, name=name)), tmp_path / "step.html", tables=[("ops", ops)])
     page = Page(tmp_path / "step.html")
     assert [text.strip() for tag, _, text in page.elements if tag == "title"] == [name]
-    assert [tag for tag, _, _ in page.elements].count("script") == 2
+    assert [tag for tag, _, _ in page.elements].count("script") == 3
     assert {attributes.get(name) for _, attributes, _ in page.elements for name in ("src", "href")} == {None, "data:,"}
-    assert len(json.loads(page.content())["details"]) == len(stack_step().tree.boxes)
+    assert len(json.loads(page.content("explorer-whole"))["details"]) == len(stack_step().tree.boxes)
+    assert [
+        json.loads(page.content(slot))["tables"][0][1]["rows"][-1] for slot in ("explorer-data", "explorer-whole")
+    ] == [[99], [499]]
 
 
 @pytest.mark.parametrize("source", [True, False])

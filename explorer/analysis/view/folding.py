@@ -10,6 +10,7 @@ from explorer.analysis.view.wording import TIMES, clip, plural
 from explorer.graph.model import Site
 
 MAX_CHILDREN = 100
+_STEP = "training step"
 _MANY_TIMES = 4
 _MANY_OPS = 16
 
@@ -92,7 +93,8 @@ def _stem(box: Box) -> str:
 def _name_of_body(body: list[Box], looped: bool) -> tuple[str, str]:
     """A label and a caption for the repeat of these boxes."""
     if any(box.phase == "optimizer" for box in body) and body[0].phase != "optimizer":
-        return "training step", ""
+        is_epoch = any(box.kind == "repeat" and box.label.startswith(_STEP) for box in body)
+        return "loop" if is_epoch else _STEP, ""
     modules = [box for box in body if box.kind == "module"]
     names = clip(", ".join(dict.fromkeys(map(_stem, modules or body))))
     return ("loop", names) if looped else (names, "")

@@ -1,6 +1,7 @@
 """Chooses the first view: the problem if there is one, and otherwise the main module with one repeated block."""
 
 from explorer.analysis.view.box import Box
+from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.wiring import user_level
 
 _TELLING = 4  # a block with fewer parts says little until one of them is open too
@@ -14,12 +15,12 @@ def problem_view(problem: Box) -> tuple[list[Box], Box]:
     return list(call.lineage())[:0:-1], call
 
 
-def main_view(root: Box) -> tuple[list[Box], Box | None]:
+def main_view(tree: Hierarchy) -> tuple[list[Box], Box | None]:
     """The boxes to open, outermost first, and the repeated block among them if there is one."""
     opened: list[Box] = []
     block: Box | None = None
-    box, shown = root, len(root.children)
-    while (inner := _main_child(box)) is not None:
+    box, shown = tree.root, len(tree.root.children)
+    while (inner := _main_child(tree, box)) is not None:
         # An open repeat shows one member, so it is only worth opening together with that member.
         path = [inner]
         while path[-1].kind == "repeat":
@@ -48,6 +49,11 @@ def _holds_layers(repeat: Box) -> bool:
     return first.kind == "module" and first.label != last.label
 
 
-def _main_child(box: Box) -> Box | None:
+def _main_child(tree: Hierarchy, box: Box) -> Box | None:
+    """The largest part of the forward pass; a model outranks whatever loads its data."""
+
+    def weight(child: Box) -> tuple[bool, bool, int]:
+        return not child.is_primitive, any(inner.kind == "module" for inner in tree.inside(child)), child.size
+
     candidates = [child for child in box.children if child.phase == "forward" and child.children]
-    return max(candidates, key=lambda child: (not child.is_primitive, child.size), default=None)
+    return max(candidates, key=weight, default=None)

@@ -108,6 +108,21 @@ def test_training_iterations_fold_from_the_top_of_the_loop():
     assert labels(view, view.level(view.level("").nodes[-1].key).nodes[4].key) == body
 
 
+def test_epochs_over_a_loader_open_on_the_model():
+    model, loader = Block(), torch.utils.data.DataLoader(torch.randn(100, 8), batch_size=20, collate_fn=torch.stack)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with explorer.trace() as trace:
+        for _ in range(3):
+            torch.randn(1)
+            for batch in loader:
+                optimizer.zero_grad()
+                model(batch).sum().backward()
+                optimizer.step()
+    view = View(trace.graph)
+    assert labels(view)[-1] == f"loop {TIMES}3"
+    assert view.node(view.overview().open[-1]).label == "model"
+
+
 def test_a_call_without_operators_has_no_box_and_one_with_one_is_a_leaf():
     view = view_of(nn.Sequential(nn.Linear(8, 8), nn.Identity(), nn.Tanh()))
     assert [(node.label, node.children) for node in view.level("model").nodes] == [("0", 2), ("2", 0)]
