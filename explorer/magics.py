@@ -20,8 +20,9 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
 
-import explorer
 from explorer.api import options
+from explorer.api.model import Model
+from explorer.api.recording import load as load_file
 from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError
 from explorer.readers import programs
@@ -90,12 +91,12 @@ def _traced(line: str, body: list[ast.stmt], shows_assignment: bool = False) -> 
     futures = [node for node in body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
     holding: Any = block.body[0]
     block.body = [node for node in body if node not in futures] or [ast.Pass()]
-    after: list[ast.stmt] = []
     match block.body[-1]:
-        case ast.Expr(value=last):
-            holding.value.args, block.body[-1], after = [last], holding, [result]
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AugAssign(target=ast.Name(id=name)) if shows_assignment:
-            after = [ast.Expr(ast.Name(name, ast.Load()))]
+            block.body.append(ast.Expr(ast.Name(name, ast.Load())))
+    after: list[ast.stmt] = []
+    if isinstance(last := block.body[-1], ast.Expr):
+        holding.value.args, block.body[-1], after = [last.value], holding, [result]
     return ast.fix_missing_locations(ast.Module([*futures, block, *after], []))
 
 
@@ -200,13 +201,13 @@ class ExplorerMagics(Magics):
 
 def _explorable(subject: object, trust: bool) -> object:
     if isinstance(subject, str | os.PathLike):
-        return explorer.load(subject, trust=trust)
-    if isinstance(subject, Trace | explorer.Model):
+        return load_file(subject, trust=trust)
+    if isinstance(subject, Trace | Model):
         return subject
     if not isinstance(subject, torch.jit.ScriptModule) and (graph := programs.read(subject)) is not None:
         return Trace(graph)
     if isinstance(subject, torch.nn.Module):
-        return explorer.Model(subject)
+        return Model(subject)
     raise UsageError(f"%explore shows a model, a trace, an exported program or a file, not a {type(subject).__name__}.")
 
 

@@ -112,7 +112,8 @@ def test_a_failing_cell_keeps_its_own_traceback(notebook, header):
 
 def test_an_interrupt_inside_an_operator(notebook):
     notebook.ok(
-        "@torch.library.custom_op('magics::stop', mutates_args=())\ndef stop(x: torch.Tensor) -> torch.Tensor: raise KeyboardInterrupt"
+        "@torch.library.custom_op('magics::stop', mutates_args=())\n"
+        "def stop(x: torch.Tensor) -> torch.Tensor: raise KeyboardInterrupt"
     )
     result = notebook.run("%%trace step\nstop(model(batch))")
     assert isinstance(result.error_in_exec, KeyboardInterrupt)

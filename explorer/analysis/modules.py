@@ -35,7 +35,7 @@ def module_calls(graph: Graph) -> list[ModuleCall]:
     """The forward calls of modules, in the order they began."""
     calls, memory = graph.calls, saved_memory(graph)
     nearest: list[int | None] = []  # the module call at or around each call
-    depths = []
+    depths: list[int] = []
     for index, call in enumerate(calls):
         around = None if call.parent is None else nearest[call.parent]
         nearest.append(index if call.kind == "module" else around)
@@ -59,7 +59,7 @@ def module_calls(graph: Graph) -> list[ModuleCall]:
     def shapes(values: tuple[int | None, ...]) -> tuple[Shape | None, ...]:
         return tuple(None if value is None else graph.values[value].shape for value in values)
 
-    rows = []
+    rows, measured = [], memory.peak is not None
     for index, call in enumerate(calls):
         if call.kind == "module" and call.phase == "forward":
             count, flops, saved, seconds = totals[index]
@@ -67,7 +67,7 @@ def module_calls(graph: Graph) -> list[ModuleCall]:
                 ModuleCall(
                     call.module, call.name, call.method or "forward", depths[index], shapes(call.inputs),
                     shapes(call.outputs), sizes[call.module], count, 0 if flops is None and counted[index] else flops,
-                    *((None, None) if memory.peak is None else (saved, own[index])), seconds,
+                    saved if measured else None, own[index] if measured else None, seconds,
                 )
             )  # fmt: skip
     return rows

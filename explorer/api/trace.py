@@ -176,7 +176,7 @@ class Trace:
             self._widget = TraceWidget(
                 view,
                 tables=self._tabs(),
-                statuses=live and functools.partial(_statuses, live),
+                statuses=functools.partial(_statuses, live) if live else None,
                 value=live.value if live else None,
             )
         if key is not None:

@@ -1,6 +1,6 @@
 """What autograd's nodes show of themselves. Nothing here unpacks a saved tensor, which could re-run a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ from explorer.runtime.arguments import PLAIN_TENSORS, tensors_in
 from explorer.runtime.events import Event, NodeKey
 from explorer.runtime.identity import Identities, Version, storage_of
 
-current_node = torch._C._current_autograd_node
+current_node: Callable[[], Any] = torch._C._current_autograd_node
 next_sequence_nr = torch._C._autograd._get_sequence_nr
 ACCUMULATE = "AccumulateGrad"
 _PREFIX = "_raw_saved_"

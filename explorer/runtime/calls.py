@@ -113,7 +113,7 @@ class CallTree:
         key = id(mark.code), instruction
         if key not in self._expressions:
             site, _, label, _ = source_of(mark.code.code).expression(instruction)
-            self._expressions[key] = site and self.sites.setdefault(site, len(self.sites)), label
+            self._expressions[key] = None if site is None else self.sites.setdefault(site, len(self.sites)), label
         return self._expressions[key]
 
     def _at(self, mark: Mark, instruction: int, callee: Mark | None) -> Place:

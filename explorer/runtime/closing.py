@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from explorer.graph.model import Role, Stats
 from explorer.runtime import search, staleness
 from explorer.runtime.identity import Geometry, Version, inspect
-from explorer.runtime.names import NEARBY, VISITS, Owner
+from explorer.runtime.names import NEARBY, REGISTERED, VISITS, Owner
 from explorer.runtime.paths import Path, attributes_of, members_of
 from explorer.runtime.recorder import Recorder
 
@@ -119,8 +119,8 @@ class Ending:
                 )  # fmt: skip
         for owner in optimizers:
             for path, tensor in recorder.names.index_state(owner):
-                if version := recorder.identities.find(tensor):
-                    self.optimizer_state.append((path, version.id))
+                if state := recorder.identities.find(tensor):
+                    self.optimizer_state.append((path, state.id))
 
 
 def _made(recorder: Recorder, tensor: torch.Tensor) -> Version | None:
@@ -158,7 +158,7 @@ def _descendants(owner: Owner) -> list[Owner]:
 
 def _each_member(module: Any, path: Path, add: Any, above: tuple[int, ...]) -> None:
     members = members_of(module)
-    for step, role in (("_parameters", "parameter"), ("_buffers", "buffer")):
+    for step, role in REGISTERED:
         for name, tensor in members[step].items():
             if tensor is not None:
                 add(tensor, (path, step, name), role)

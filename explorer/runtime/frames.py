@@ -73,7 +73,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return variables
     copy = dict(variables)
-    # Before Python 3.13 this is a snapshot that the frame keeps, which would outlast a `del`. A debugger writes it back.
+    # Before Python 3.13 this is a snapshot that the frame keeps, even after a `del`. A debugger writes it back.
     only_the_frames = sys.getrefcount(variables) <= 3  # the frame's, ours and this call's
     if type(variables) is dict and only_the_frames and sys.gettrace() is None:
         variables.clear()

@@ -76,7 +76,7 @@ def untransformed(tensor: Tensor) -> Tensor:
 
 def storage_of(tensor: Tensor) -> Any:
     """The storage that holds a tensor's data, looking through wrapper subclasses."""
-    if type(tensor) not in PLAIN_TENSORS and tensor._python_dispatch:
+    if type(tensor) not in PLAIN_TENSORS and tensor._python_dispatch:  # type: ignore[attr-defined]
         flatten = getattr(tensor, "__tensor_flatten__", None)
         inner = [getattr(tensor, name) for name in flatten()[0]] if flatten else list(vars(tensor).values())
         for candidate in inner:

@@ -45,9 +45,9 @@ class Inventory:
             self._labels.setdefault(value, (name, None))
         self.values = self._values()
         named = defaultdict(list)
-        for index, value in enumerate(self.values):
-            if value.role in ("parameter", "buffer"):
-                named[value.name].append(index)
+        for index, record in enumerate(self.values):
+            if record.role in ("parameter", "buffer"):
+                named[record.name].append(index)
         self.states = tuple(_state(member, named, gradients) for member in ending.members.values())
         for state in self.states:
             for index in state.values if state.role == "parameter" else ():

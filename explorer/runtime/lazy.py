@@ -67,6 +67,9 @@ class LazyTensor:
     def __call__(self) -> torch.Tensor:
         return self.get()
 
+    def __setitem__(self, index: object, value: object) -> None:
+        _refuse_write()
+
     def __repr__(self) -> str:
         if self._tensor is None:
             return "LazyTensor(not computed)"
@@ -114,7 +117,6 @@ def _add_operators() -> None:
         setattr(LazyTensor, f"__i{name}__", _refuse_write)
     for name in _CONVERSIONS:
         setattr(LazyTensor, f"__{name}__", forwarding(getattr(torch.Tensor, f"__{name}__")))
-    LazyTensor.__setitem__ = _refuse_write  # type: ignore[attr-defined]
 
 
 _add_operators()

@@ -171,10 +171,10 @@ class Live:
                 f"`{value.name}` was {value.dtype}{list(value.shape)} when traced and is {found[0]}{found[1]} now. "
                 "A replay needs the same shape and dtype; trace again for others."
             )
-        tensor = tensor.detach().to(value.device)
-        if value.strides and not value.type and 0 not in value.strides and tensor.stride() != value.strides:
-            return tensor.new_empty_strided(value.shape, value.strides).copy_(tensor)
-        return tensor  # type: ignore[no-any-return]
+        moved: torch.Tensor = tensor.detach().to(value.device)
+        if value.strides and not value.type and 0 not in value.strides and moved.stride() != value.strides:
+            return moved.new_empty_strided(value.shape, value.strides).copy_(moved)
+        return moved
 
     def _decisions(self, last: int) -> list[int]:
         """The operators by which Python read a value that may have steered the code up to operator `last`."""

@@ -24,6 +24,7 @@ from explorer.runtime.source import source_of
 
 VISITS = 50_000  # objects looked at by one wide search
 NEARBY = 2_000  # and by one that may be repeated
+REGISTERED: tuple[tuple[str, Role], ...] = (("_parameters", "parameter"), ("_buffers", "buffer"))
 
 
 class Owner(msgspec.Struct, gc=False, eq=False):
@@ -185,8 +186,7 @@ class Names:
         seen.add(id(module))
         members = members_of(module)
         named = root_of(path)[1] != "unnamed"
-        role: Role
-        for step, role in (("_parameters", "parameter"), ("_buffers", "buffer")):  # type: ignore[assignment]
+        for step, role in REGISTERED:
             for name, tensor in members[step].items() if step in members else ():
                 if tensor is not None and tensor._cdata not in seen:
                     seen.add(tensor._cdata)

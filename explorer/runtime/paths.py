@@ -78,7 +78,7 @@ class Scope:
 
 
 @functools.lru_cache(maxsize=4096)
-def _descriptors(cls: type) -> tuple[Any, dict[str, Any]]:
+def descriptors_of(cls: type) -> tuple[Any, dict[str, Any]]:
     """The built-in descriptors of a class's `__dict__` and of its slots."""
     slots = {
         name: member
@@ -94,7 +94,7 @@ def _descriptors(cls: type) -> tuple[Any, dict[str, Any]]:
 
 def attributes_of(owner: object) -> dict[str, Any]:
     """What an object stores itself, past any property or `__getattr__`."""
-    descriptor, slots = _descriptors(type(owner))  # type: ignore[arg-type]
+    descriptor, slots = descriptors_of(type(owner))
     attributes = descriptor.__get__(owner) if descriptor else {}
     if slots:
         attributes = dict(attributes)

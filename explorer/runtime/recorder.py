@@ -48,7 +48,7 @@ class Recorder(TorchDispatchMode):
         return True  # otherwise a function that is compiled meanwhile stays de-optimised for good
 
     def __init__(self, frame: FrameType, options: Options) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.events: list[Event] = []
         self.returns: list[Return] = []
         self.steps: list[Step] = []
@@ -189,7 +189,8 @@ class Recorder(TorchDispatchMode):
         op, running, internal = len(self.events), current_node(), False
         if op >= self._max_ops:
             self.truncated = True
-            return self.settle()
+            self.settle()
+            return None
         if operator.detach:
             if is_lazy(args[0]):  # a lazy module asks which device its weights are to be on
                 return None

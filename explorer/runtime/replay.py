@@ -71,10 +71,9 @@ class Plan:
         aliases: dict[int | None, list[int]] = {}
         uses = Counter([*self.targets, *(value for op in self.ops for value in graph.ops[op].inputs)])
         for index in sorted(self.values):
-            value = graph.values[index]
             if written_through_alias(graph, index):
-                aliases.setdefault(value.producer, []).append(index)
-                uses[value.previous] += 1  # type: ignore[index]
+                aliases.setdefault(graph.values[index].producer, []).append(index)
+                uses[graph.values[index].previous] += 1  # type: ignore[index]
         with _undisturbed():
             for index in sorted(self.ops):
                 op = graph.ops[index]

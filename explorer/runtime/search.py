@@ -20,7 +20,7 @@ _KEYS = (str, int, bool, float, type(None))
 _WIDEST = 20_000
 _DEEPEST = 12
 # Packages whose objects lead everywhere and hold none of the user's tensors.
-_BARREN = frozenset({
+BARREN = frozenset({
     "IPython", "ipykernel", "ipywidgets", "traitlets", "zmq", "tornado", "asyncio", "logging", "threading", "pandas",
     "numpy", "matplotlib", "explorer", "_pytest", "typing", "importlib", "_frozen_importlib",
     "_frozen_importlib_external",
@@ -54,7 +54,7 @@ def walk(roots: Iterable[Found], visits: int, *, deep: bool) -> Iterator[Found]:
                     queue.append(((None if step == "global" else path, step, key), part, depth + 1))
 
 
-def _is_users(module_name: object) -> bool:
+def is_users(module_name: object) -> bool:
     module = sys.modules.get(module_name) if type(module_name) is str else None
     if module is None or module_name == "__main__":
         return True
@@ -72,9 +72,9 @@ def _parts(owner: Any, deep: bool) -> Iterator[tuple[str, Any, Any]]:
         yield from (("builtin", name, getattr(owner, name)) for name in ("func", "args", "keywords"))
     elif issubclass(cls, (type, types.ModuleType)):
         attributes = attributes_of(owner)
-        if deep and _is_users(attributes.get("__module__" if issubclass(cls, type) else "__name__")):
+        if deep and is_users(attributes.get("__module__" if issubclass(cls, type) else "__name__")):
             yield from (("attribute", name, part) for name, part in list(attributes.items()) if name[:2] != "__")
-    elif str(vars(cls).get("__module__")).partition(".")[0] not in _BARREN:
+    elif str(vars(cls).get("__module__")).partition(".")[0] not in BARREN:
         yield from _instance_parts(owner, deep)
 
 
@@ -97,7 +97,7 @@ def _instance_parts(owner: Any, deep: bool) -> Iterator[tuple[str, Any, Any]]:
             yield ("field", (fields[index], index), part) if index < len(fields) else ("item", index, part)
     if deep:
         for index, base in enumerate(type(owner).__mro__):
-            if _is_users(vars(base).get("__module__", "builtins")):
+            if is_users(vars(base).get("__module__", "builtins")):
                 yield from (("class", (name, index), part) for name, part in list(vars(base).items()))
 
 

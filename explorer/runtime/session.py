@@ -121,7 +121,7 @@ def _hearing_modules(recorder: Recorder) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _at_depth(mode: Recorder, depth: int) -> Iterator[None]:
+def _at_depth(mode: Any, depth: int) -> Iterator[None]:
     """Hold a mode under any that the traced code has entered itself, so that those still leave in order."""
     with _set_aside(torch._C._len_torch_dispatch_stack() - depth):
         mode.__enter__()

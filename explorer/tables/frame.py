@@ -13,10 +13,13 @@ def frame(columns: Mapping[str, str], rows: Iterable[Sequence[Any]], index: str 
     numbers.
     """
     cells = list(zip(*rows, strict=True)) or [()] * len(columns)
-    table = pd.DataFrame(
-        {
-            name: pd.Series([pd.NA if cell is None else cell for cell in column], dtype=dtype)
-            for (name, dtype), column in zip(columns.items(), cells, strict=True)
-        }
-    )
-    return table.rename_axis(index)
+    series = {name: _column(column, dtype) for (name, dtype), column in zip(columns.items(), cells, strict=True)}
+    return pd.DataFrame(series).rename_axis(index)
+
+
+def _column(cells: Sequence[Any], dtype: str) -> "pd.Series[Any]":
+    known = [pd.NA if cell is None else cell for cell in cells]
+    try:
+        return pd.Series(known, dtype=dtype)
+    except OverflowError:  # the FLOPs of a large enough model on the meta device
+        return pd.Series(known, dtype=object)

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import json
 import pickle
+import subprocess
 import sys
 import threading
 import warnings
@@ -254,6 +256,23 @@ def test_the_trace_keeps_no_model_or_activation_alive(looked_at):
     assert set(trace.captures().query("by_ref").status) == {"gone"}
 
 
+def test_a_very_deep_graph_is_freed_without_crashing():
+    code = """if True:
+        import explorer, threading, torch
+        def work():
+            step = total = torch.ones(1, requires_grad=True)
+            with explorer.trace():
+                for _ in range(20_000):
+                    total = total + step
+                total.backward()
+            del total
+            print(int(step.grad))
+        threading.stack_size(2**21)
+        threading.Thread(target=work).start()
+    """
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "20001\n"
+
+
 def test_a_debugger_still_hears_every_line():
     def work(x):
         y = x + 1
@@ -331,3 +350,13 @@ def test_backward_on_another_thread_keeps_its_place():
     ops = check(trace).ops()
     assert (ops.op == "aten.mul.Tensor").sum() == 130
     assert (ops.phase == "forward").sum() == 2
+
+
+@pytest.mark.sweep
+def test_torchs_operator_samples_are_unchanged():
+    run = subprocess.run([sys.executable, "-m", "tests.runtime.sweep_recorder"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout.splitlines()[-1])
+    print(report)
+    assert report["faults"] == []
+    assert report["samples"] > 2 * report["entries"] > 100
