@@ -66,9 +66,9 @@ def _box(view: View | None, row: Mapping[str, Cell]) -> str | None:
     """The innermost box that a row speaks of."""
     if view is None:
         return None
-    op = row.get("op_id", row.get("id") if "op" in row else row.get("producer"))
-    if isinstance(op, int) and op < len(view.graph.ops):
-        return view.key_of_op(op)
+    for op in (row.get("op_id"), row.get("op"), row.get("id") if "op" in row else row.get("producer")):
+        if isinstance(op, int) and 0 <= op < len(view.graph.ops):
+            return view.key_of_op(op)
     value = row.get("value", row.get("tensor", row.get("id") if "producer" in row else None))
     if isinstance(value, int):
         return view.key_of_value(value)

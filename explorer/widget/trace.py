@@ -63,11 +63,9 @@ class TraceWidget(Widget):
         self._saved: str | None = None
         super().__init__(view.graph.name, text.summary(view), selection=view.overview().selection)
 
-    # traitlets validates every value but None.
-
     @traitlets.validate("selection")
-    def _locate(self, proposal: Any) -> str:
-        return self._view.locate(proposal.value)
+    def _locate(self, proposal: Any) -> str | None:
+        return None if proposal.value is None else self._view.locate(proposal.value)
 
     @traitlets.observe("selection")
     def _forget_saved(self, change: object) -> None:
@@ -75,12 +73,13 @@ class TraceWidget(Widget):
 
     @traitlets.validate("colouring")
     def _colour(self, proposal: Any) -> Any:
-        self._overlay = msgspec.to_builtins(_overlay(self._view, proposal.value))
+        if proposal.value is not None:
+            self._overlay = msgspec.to_builtins(_overlay(self._view, proposal.value))
         return proposal.value
 
     @traitlets.observe("colouring")
     def _uncolour(self, change: Any) -> None:
-        if change.new is None:
+        if change.new is None:  # traitlets does not validate an assignment of None
             self._overlay = None
 
     def refresh(self) -> None:
