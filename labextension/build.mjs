@@ -2,7 +2,7 @@
 // Name some of the targets to build only those: `node build.mjs viewer page`.
 
 import { execFileSync } from "node:child_process";
-import { rmSync } from "node:fs";
+import { readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { createRequire } from "node:module";
 import path from "node:path";
 import * as esbuild from "esbuild";
@@ -42,10 +42,25 @@ async function extension() {
   execFileSync(process.execPath, [builder, "--core-package-file", core, here], { cwd: here, stdio: "pipe" });
 }
 
+/** Minifying drops the notices that the bundled libraries' licences require, so they go in a file beside the bundles. */
+async function licences() {
+  const options = { entryPoints: ["./src/widget/views", "./src/viewer/layout/worker"], outdir: "lib" };
+  const { metafile } = await bundle({ ...options, metafile: true, write: false });
+  const folders = Object.keys(metafile.inputs).flatMap((file) => file.match(/^node_modules\/(?:@[^/]+\/)?[^/]+/) ?? []);
+  const notices = [...new Set(folders)].sort().map((folder) => {
+    const file = readdirSync(path.join(here, folder)).find((name) => /^licen[cs]e/i.test(name));
+    return `# ${folder.replace("node_modules/", "")}\n\n${readFileSync(path.join(here, folder, file), "utf8")}`;
+  });
+  const graphviz =
+    "# Graphviz, inside @hpcc-js/wasm-graphviz\n\nEclipse Public License: https://graphviz.org/license/\n";
+  writeFileSync(path.join(here, "../explorer/static/THIRD_PARTY.txt"), [...notices, graphviz].join("\n"));
+}
+
 const targets = {
   viewer: () => toStatic("widget/views", "viewer.js"),
   page: () => toStatic("page/index", "page.js", { format: "iife" }),
   loader: () => toStatic("widget/loader", "loader.js"),
+  licences,
   extension,
 };
 

@@ -1,5 +1,6 @@
 """Finds Chromium. Run as a script, it installs one if there is none."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+INSTALL_SECONDS = 600
 ADVICE = "The browser tests need Chromium. Put `chromium` on PATH, or run `python -m playwright install chromium`."
 
 
@@ -28,7 +30,8 @@ def main():
     with sync_playwright() as playwright:
         for command in installers():
             if find(playwright) is None:
-                subprocess.run(command, check=False)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    subprocess.run(command, check=False, timeout=INSTALL_SECONDS)
         if find(playwright) is None:
             sys.exit(ADVICE)
 
