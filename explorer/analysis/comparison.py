@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from explorer.analysis.alignment import align, with_folds
 from explorer.analysis.view import View
-from explorer.analysis.view.box import Box
+from explorer.analysis.view.box import FOLDS, Box
 from explorer.analysis.view.wiring import user_level
 from explorer.analysis.view.wording import bytes_text, seconds_text, short_op
 from explorer.graph.meta import shape_text
 from explorer.graph.model import Graph, Phase, Shape, Stats, Value
 from explorer.graph.view import Change, Difference, Mark
 
+_TIME = "time "
 # Timings never repeat, so only a large change in a call that matters is one.
 _TIME_FACTOR = 2
 _TIME_SHARE = 0.05
@@ -49,7 +50,7 @@ class Diff:
         self._sides = _Side(left), _Side(right)
         self._pairs = align(left.tree, right.tree)
         self._all_rows = list(self._compare())
-        self.rows = _without_echoes(self._all_rows)
+        self.rows = self._by_phase(_without_echoes(self._all_rows))
         self.has_stats = all(any(value.stats for value in view.graph.values) for view in self.views)
         self.divergence = self._diverge(rtol) if self.has_stats else None
 
@@ -99,6 +100,24 @@ class Diff:
                 label = _name(box, right.module or left.module)
                 yield Row(Difference(change, label, _key(one), _key(other), note), box.phase, left, right)
 
+    def _by_phase(self, rows: list[Row]) -> list[Row]:
+        """Joins the changes within one backward or one update, since another optimizer changes every parameter's."""
+        groups: dict[object, list[Row]] = {}
+        for row in rows:
+            found = row.difference
+            if row.phase == "forward" or found.change != "changed" or _TIME in found.note:
+                groups[len(groups)] = [row]
+            else:
+                groups.setdefault(self._sides[0].phase_start(found.left or ""), []).append(row)
+        return [self._joined(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+    def _joined(self, rows: list[Row]) -> Row:
+        first = rows[0].difference
+        one, other = self._sides[0].phase_start(first.left or ""), self._sides[1].phase_start(first.right or "")
+        note = f"{len(rows):,} calls differ, first {first.label}: {first.note}"
+        difference = Difference("changed", other.label, one.key, other.key, note)
+        return Row(difference, other.phase, self._sides[0].facts(one), self._sides[1].facts(other))
+
     def _changes(self, left: Facts, right: Facts) -> Iterator[str]:
         if left.type != right.type:
             yield f"type {left.type} to {right.type}"
@@ -114,7 +133,7 @@ class Diff:
             short, long = sorted((left.seconds, right.seconds))
             total = max(view.overview().root.seconds or 0 for view in self.views)
             if long > _TIME_FACTOR * short and long - short > max(_TIME_SHARE * total, _LEAST_SECONDS):
-                yield f"time {seconds_text(left.seconds)} to {seconds_text(right.seconds)}"
+                yield f"{_TIME}{seconds_text(left.seconds)} to {seconds_text(right.seconds)}"
         if left.operators != right.operators and left.type == right.type:
             yield f"operators {_listed(left.operators, right.operators)} to {_listed(right.operators, left.operators)}"
 
@@ -153,6 +172,11 @@ class _Side:
             node.seconds,
             tuple(short_op(graph.ops[op].name) for op in ops),
         )
+
+    def phase_start(self, key: str) -> Box:
+        """The call that began the backward or the update that a box is in."""
+        box = self._view.tree.by_key[key]
+        return [outer for outer in box.lineage() if outer.phase != "forward" and outer.kind not in FOLDS][-1]
 
     def observed(self, box: Box) -> tuple[list[Value], list[Value]]:
         """The tensors that a box is the first to show: those it takes from outside the trace, and its results."""

@@ -13,7 +13,7 @@ from explorer.analysis.view import View
 from explorer.analysis.view.wording import clip
 from explorer.graph.errors import ExplorerError
 from explorer.graph.view import Edge, Node
-from explorer.render.scene import Column, Frame, columns, spine
+from explorer.render.scene import Arrow, Column, Frame, columns, spine
 from explorer.render.text import headline
 
 Format = Literal["svg", "png", "pdf"]
@@ -190,8 +190,21 @@ class _Painter:
                 is_news = (source, edge.label) not in arriving and self._view.node(source).kind != "input"
                 if (is_news and edge.tensor not in written) or self._view.node(target).failed:
                     written.add(edge.tensor)
-                    style["label"] = f"<&nbsp;{_text(edge.label)}>"
+                    style |= {"label": f"<&nbsp;{_text(edge.label)}>", "weight": "100"}  # heavy, to stay straight
+                    if self._is_bypassed(tail, head, arrows):
+                        style |= {"label": " ", "xlabel": style["label"]}
             picture.edge(tail, head, **style)
+
+    def _is_bypassed(self, tail: str, head: str, arrows: list[Arrow]) -> bool:
+        """Whether an edge lies in a frame that another goes around. There dot would bend it to fit its label."""
+        for inside in self._inner.values():
+            if tail in inside and head in inside:
+                ends = [(source or edge.tensor, target or edge.tensor) for source, target, edge in arrows]
+                named = [(self._names.get(source), self._names.get(target)) for source, target in ends]
+                feeders = {source for source, target in named if source not in inside and target in inside}
+                if any(source in feeders and target not in inside for source, target in named):
+                    return True
+        return False
 
     def _end(self, picture: graphviz.Digraph, key: str | None, edge: Edge, style: dict[str, str], clip_at: str) -> str:
         """The node at one end of an edge: a box, the nearest one in an open box, or the tensor at the border."""

@@ -13,11 +13,12 @@ import msgspec
 
 from explorer.analysis.comparison import Diff
 from explorer.analysis.view import View
-from explorer.graph.view import Contrast, Details, Level, Side, Snapshot, Table
+from explorer.graph.view import Contrast, Details, Level, Overview, Side, Snapshot, Table
 
 # A budget bounds time as well as size: repeats compress so well that a huge trace would take seconds to fill it.
 _HUGE = 10_000  # boxes
 _BOXES_OF_HUGE = 1000
+_MOST_DRAWN, _MOST_DESCRIBED = 150_000, 30_000  # boxes; about 130 MB of JSON, half of what the viewer reads
 _LEVELS_SHARE = 0.7  # of the room; a box that opens matters more than what the inspector says of it
 _BYTES_A_DIFFERENCE = 300  # of a side's share
 _BATCH = 32  # levels or details between two looks at the size
@@ -31,13 +32,11 @@ def snapshot(
 ) -> Snapshot:
     """The first view and the tables, then as much more as fits `budget` bytes when packed, upper levels first.
 
-    A budget of None takes everything. With `at`, the first view is the one that shows that box.
+    A budget of None takes all that a browser could hold. With `at`, the first view is the one that shows that box.
     """
     overview, tables, boxes = view.overview(at), tuple(tables), view.tree.boxes
     if budget is None:
-        opening = [box for box in boxes if box.children or box.parent is None]
-        everything = tuple(view.details(box.key) for box in boxes)
-        return Snapshot(overview, tuple(view.level(box.key) for box in opening), everything, tables)
+        return _whole(view, overview, tables)
     first = dict.fromkeys(("", *overview.open))
     shown = dict.fromkeys(("", *overview.open, overview.selection or ""))
     levels, details = [view.level(key) for key in first], [view.details(key) for key in shown]
@@ -49,6 +48,15 @@ def snapshot(
     known = {node.key for level in levels for node in level.nodes} - shown.keys()
     _take((view.details(box.key) for box in ordered if box.key in known), details, room, most)
     return Snapshot(overview, tuple(levels), tuple(details), tables, complete=len(details) == len(boxes))
+
+
+def _whole(view: View, overview: Overview, tables: tuple[tuple[str, Table], ...]) -> Snapshot:
+    boxes = view.tree.boxes
+    complete = len(boxes) <= _MOST_DESCRIBED
+    if not complete:
+        boxes = [boxes[index] for index in _upper_first(view, {"", *overview.open}, _MOST_DRAWN)]
+    levels = tuple(view.level(box.key) for box in boxes if box.children or box.parent is None)
+    return Snapshot(overview, levels, tuple(view.details(box.key) for box in boxes[:_MOST_DESCRIBED]), tables, complete)
 
 
 def contrast(diff: Diff, *, budget: int | None) -> Contrast:

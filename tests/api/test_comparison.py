@@ -67,6 +67,17 @@ def test_models_under_other_names_are_aligned():
     assert changes(a, b) == [("added", "large.h.2")]
 
 
+def test_a_first_and_a_second_step_differ_once_in_backward_and_once_in_the_update():
+    model, batch = Stack(), torch.randn(5, 8)
+    optimizer, traces = torch.optim.AdamW(model.parameters()), []
+    for _ in range(2):  # the second adds to its gradients, and finds the optimizer's state made
+        with explorer.trace() as trace:
+            model(batch).sum().backward()
+            optimizer.step()
+        traces.append(trace)
+    assert changes(*traces) == [("changed", ".backward()"), ("changed", "optimizer.step()")]
+
+
 def test_a_change_gives_both_sides():
     batch = torch.randn(5, 8)
     a = forward(nn.Sequential(nn.Linear(8, 4), nn.ReLU()), batch)

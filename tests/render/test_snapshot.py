@@ -46,6 +46,14 @@ def test_the_first_view_is_there_whatever_the_budget():
     assert elsewhere.details[-1].node.key == elsewhere.overview.selection == "model.h.2.up"
 
 
+def test_even_without_a_budget_a_vast_trace_keeps_only_its_upper_part(monkeypatch):
+    monkeypatch.setattr("explorer.render.snapshot._MOST_DRAWN", 100)
+    monkeypatch.setattr("explorer.render.snapshot._MOST_DESCRIBED", 40)
+    taken = snapshot(stack_step(), budget=None)
+    assert (taken.complete, len(taken.details)) == (False, 40)
+    assert {"", *taken.overview.open} < {level.key for level in taken.levels}
+
+
 def test_a_huge_trace_stores_a_bounded_number_of_boxes():
     def spin(x):
         for _ in range(4000):

@@ -1,11 +1,9 @@
 """The one object through which the viewer, the pictures and the summary read a graph."""
 
 import gc
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from numbers import Integral
 from typing import Literal
 
 from msgspec.structs import replace
@@ -15,9 +13,10 @@ from explorer.analysis.view.details import Inspector, path_to
 from explorer.analysis.view.directory import Directory
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.levels import Edges
-from explorer.analysis.view.nodes import Nodes, Totals
+from explorer.analysis.view.nodes import Nodes
 from explorer.analysis.view.notices import Notices
 from explorer.analysis.view.opening import main_view, problem_view
+from explorer.analysis.view.overlay import spread
 from explorer.analysis.view.search import Index
 from explorer.analysis.view.wiring import Wiring
 from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
@@ -138,25 +137,7 @@ class View:
 
         A box gets its own amount if it has one, and otherwise the sum of those inside. NaN counts as unknown.
         """
-        known = {name: float(amount) for name, amount in amounts.items() if math.isfinite(amount)}
-        ids = range(len(self.graph.ops))
-        of_ops = [
-            (int(name), amount) for name, amount in known.items() if isinstance(name, Integral) and int(name) in ids
-        ]
-        if known and not of_ops and self._directory.modules.keys().isdisjoint(known):
-            raise ExplorerValueError(
-                f"`{next(iter(known))}` is neither an operator id nor a module of this trace. "
-                "Index the values like `ops()`, or by the `module` column of `modules()`."
-            )
-        by_op = Totals(self.tree, of_ops)
-        sums: dict[Box, float] = {}
-        for box in reversed(self.tree.boxes):
-            path = self.tree.module_of(box) if box.kind == "module" and box.phase == "forward" else None
-            inside = [sums[child] for child in box.children if child in sums]
-            amount = by_op.of(box) if of_ops else known.get(path or "", sum(inside) if inside else None)
-            if amount is not None:
-                sums[box] = amount
-        return {box.key: amount for box, amount in sums.items()}
+        return spread(self.tree, self._directory.modules, amounts)
 
     def _box(self, key: str) -> Box:
         return self.tree.by_key[self.locate(key)]

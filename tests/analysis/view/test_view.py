@@ -181,6 +181,13 @@ def test_overlay_by_module_keeps_what_is_given_and_leaves_the_unknown_out():
     }
 
 
+def test_overlay_counts_a_module_once_however_often_it_ran():
+    cell, state = nn.Linear(8, 8), torch.randn(5, 8)
+    with explorer.trace() as trace:
+        cell(cell(state))
+    assert View(trace.graph).overlay({"cell": 3}) == {"cell": 3, "cell#2": 3, "": 3}
+
+
 @pytest.mark.parametrize("stray", ["other", -1, 10**9])
 def test_overlay_refuses_an_index_that_names_nothing(stray):
     with pytest.raises(explorer.ExplorerError, match="neither an operator id nor a module"):
