@@ -43,7 +43,6 @@ class Widget(anywidget.AnyWidget):
     def __init__(self, title: str, summary: str, **traits: Any) -> None:
         self._identity = messages.Header(uuid.uuid4().hex, self.kind, title)
         self._cells: set[str | None] = set()
-        self._when_free = cells.between_cells()
         super().__init__(
             model_id=self._identity.id,
             _esm=script("loader.js"),
@@ -88,7 +87,7 @@ class Widget(anywidget.AnyWidget):
             case messages.Release():
                 self._release()
             case messages.Question(request=messages.ValueRequest()) as question:
-                self._when_free(partial(self._answer, question))
+                cells.between_cells(partial(self._answer, question))
             case question:
                 self._answer(question)
 

@@ -1,6 +1,6 @@
 """What widgets need to know about the notebook's cells."""
 
-import asyncio
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -50,13 +50,14 @@ def running_cell() -> str | None:
     return getattr(getattr(result, "info", None), "cell_id", None)
 
 
-def between_cells() -> Callable[[Callable[[], None]], object]:
-    """A way to run work on this thread once it is free.
+def between_cells(work: Callable[[], None]) -> None:
+    """Run `work` on the thread that runs cells, once that is free.
 
     JupyterLab sends widgets' messages to a second thread of the kernel. Work that replays operators must not run
     there, beside a cell that is using the same tensors and random generators.
     """
-    try:
-        return asyncio.get_running_loop().call_soon_threadsafe
-    except RuntimeError:
-        return lambda work: work()
+    loop = getattr(getattr(get_ipython(), "kernel", None), "io_loop", None)
+    if loop is None or threading.current_thread() is threading.main_thread():
+        work()
+    else:
+        loop.add_callback(work)

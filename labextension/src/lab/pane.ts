@@ -1,8 +1,7 @@
 // A Lumino widget that holds one view at a time.
 
 import { Widget } from "@lumino/widgets";
-
-type Views = typeof import("../widget/views");
+import type { Views } from "../widget/hub";
 
 /** The viewer is large, so it is fetched when the first view needs it. */
 export const loadViews = (): Promise<Views> => import("../widget/views");

@@ -5,7 +5,7 @@ import type { Output } from "../viewer/wire";
 import type { Link } from "./link";
 import type { Host } from "./views";
 
-type Views = typeof import("./views");
+export type Views = typeof import("./views");
 
 interface Hub {
   /** The widgets that a kernel holds now, by id. */

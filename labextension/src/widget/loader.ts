@@ -1,7 +1,7 @@
 // The widget's `_esm`. anywidget sends it with every instance, so the viewer itself is loaded from elsewhere.
 
 import type { AnyModel } from "@anywidget/types";
-import { hub, register } from "./hub";
+import { hub, register, type Views } from "./hub";
 import { Link, type Traits } from "./link";
 
 async function importFromKernel(link: Link) {
@@ -9,13 +9,14 @@ async function importFromKernel(link: Link) {
   return import(url).finally(() => URL.revokeObjectURL(url));
 }
 
-function views(link: Link) {
-  if (!hub.views) {
-    const loading = importFromKernel(link);
-    hub.views = () => loading;
-    loading.catch(() => (hub.views = undefined));
-  }
-  return hub.views();
+/** The viewer is fetched once for the page. If the widget that asked for it closes first, the next one asks. */
+function views(link: Link): Promise<Views> {
+  const shared = hub.views;
+  if (shared) return shared().catch((error) => (hub.views === shared ? Promise.reject(error) : views(link)));
+  const loading = importFromKernel(link);
+  hub.views = () => loading;
+  loading.catch(() => (hub.views = undefined));
+  return loading;
 }
 
 async function draw(model: AnyModel<Traits>, element: HTMLElement, link: Link, signal: AbortSignal) {

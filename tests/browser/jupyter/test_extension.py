@@ -89,7 +89,7 @@ def test_a_saved_file_opens_from_the_file_browser_without_a_kernel(server, page)
     assert server.call("GET", "kernels") == []
 
 
-def test_a_model_refreshes_after_each_cell_and_a_comparison_is_drawn(open_notebook):
+def test_a_model_refreshes_after_each_cell_and_a_comparison_is_drawn(open_notebook, page):
     compare = """
 with explorer.trace() as before:
     model(batch)
@@ -108,3 +108,5 @@ explorer.compare(before, after).show()
     expect(tables).to_contain_text("float32")
     notebook.run(3)
     expect(tables).to_contain_text("float64")
+    page.evaluate("() => notebook.sessionContext.shutdown()")
+    expect(notebook.view(1, "saved")).to_contain_text("float64")

@@ -31,6 +31,7 @@ def environment(prefix):
     for part in [ours / "lab", *(ours / "labextensions").iterdir()]:
         if part.name != EXTENSION:
             (theirs / part.relative_to(ours)).symlink_to(part)
+    (prefix / "etc").symlink_to(Path(sys.prefix, "etc"))
     return prefix / "bin/python"
 
 
