@@ -81,7 +81,7 @@ def _is_torchs_own(fn: Any) -> bool:
     cls = type(fn)
     if issubclass(cls, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(fn).startswith(("aten.", "prims."))
-    if cls is types.MethodDescriptorType:
+    if cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
         return fn.__objclass__ is torch._C.TensorBase
     if cls is types.BuiltinFunctionType:
         return fn.__module__ in _MODULES
@@ -95,7 +95,7 @@ def _is_torchs_own(fn: Any) -> bool:
 
 def _key(argument: Any) -> Hashable:
     """Equal only for arguments that torch cannot tell apart. Raises LookupError for any that might change."""
-    cls = type(argument)
+    cls: Any = type(argument)
     if cls in _BY_VALUE:
         return cls, argument
     if cls in (tuple, list, torch.Size):
@@ -118,7 +118,7 @@ def _settings() -> Hashable:
     autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
     # Any function mode may change the answer, but only the default device is common enough to be worth a key.
     modes = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
-    if torch._C._len_torch_dispatch_stack() or any(type(mode).__name__ != "DeviceContext" for mode in modes):
+    if any(type(mode).__name__ != "DeviceContext" for mode in modes):
         raise LookupError
     grad = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     return *grad, torch.get_default_dtype(), tuple(autocast), *(mode.device for mode in modes)

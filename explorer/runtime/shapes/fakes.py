@@ -1,6 +1,7 @@
 """torch's fake tensors, made safe: no operator ever runs on a real tensor, and none writes to one."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,8 +23,22 @@ from explorer.runtime.shapes.unknowns import NEEDS_DATA, Sizes
 
 Tensor = torch.Tensor
 _DEVICE = torch.ops.prim.device.default
+_META = torch.device("meta")
+_NEEDING_DATA = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 _PYTHON = torch._C.DispatchKey.Python
 _HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
+
+
+def _positive_dim(bound: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    tensor, dim = bound.pop("self"), bound.get("dim")
+    return (tensor,), bound | ({"dim": dim + tensor.dim()} if dim is not None and -tensor.dim() <= dim < 0 else {})
+
+
+# Arguments that torch's rules get wrong, rewritten into equal ones that they get right.
+_CORRECTIONS = {
+    torch.ops.aten.unique_consecutive.default: _positive_dim,
+    torch.ops.aten.unique_dim.default: _positive_dim,
+}
 
 
 def is_real(candidate: Any) -> bool:
@@ -50,14 +65,16 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-class Fakes(FakeTensorMode):
+class Fakes:
     """Runs operators on shapes."""
 
     def __init__(self, place: Callable[[torch.device], torch.device], home: torch.device, *, draws: bool) -> None:
         """`place` gives the device that stands in for another, and `home` is where real meta tensors go."""
         self.sizes = Sizes()
         # A fallback kernel would allocate its operands, and answer for zeros.
-        super().__init__(allow_fallback_kernels=False, shape_env=self.sizes, static_shapes=True)
+        self.mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        # Not a subclass, since operators such as `cond` look their rule up by the mode's exact class.
+        vars(self.mode)["__torch_dispatch__"] = types.MethodType(self._handle, self.mode)
         self.place, self.home = place, home
         self.closed = False
         self._known = Known(draws)
@@ -75,7 +92,7 @@ class Fakes(FakeTensorMode):
         """A contiguous tensor of this description."""
         with unobserved():
             shape = [self.sizes.size(dim) for dim in meta.shape]
-            with self:
+            with self.mode:
                 tensor = torch.empty(shape, dtype=meta.dtype, device=meta.device)
             return tensor.requires_grad_(not meta.stop_gradient)
 
@@ -97,11 +114,11 @@ class Fakes(FakeTensorMode):
                 self._known.learn(fake, real)
         fake.requires_grad_(real.requires_grad)
         if not real.is_leaf:
-            with self:
+            with self.mode:
                 return fake.clone()
         vars(fake).update({name: held for name, held in vars(real).items() if not hasattr(fake, name)})
         if isinstance(real, torch.nn.Parameter):
-            fake._is_param = True  # type: ignore[attr-defined]
+            fake._is_param = True
         if real.grad is not None and is_real(real.grad):
             if real.grad.dtype != real.dtype:
                 fake.grad_dtype = real.grad_dtype
@@ -115,7 +132,7 @@ class Fakes(FakeTensorMode):
         """A fake tensor laid out like `real`. torch's own converter is slower, and leaves a weak reference on it."""
         device = self.home if real.is_meta else real.device
         if real.layout != torch.strided:
-            return self.from_tensor(real.detach())
+            return self.mode.from_tensor(real.detach())
         storage = real.untyped_storage()
         if storage._cdata not in storages:
             storages[storage._cdata] = torch.UntypedStorage(storage.nbytes(), device="meta")
@@ -123,7 +140,7 @@ class Fakes(FakeTensorMode):
         meta.set_(storages[storage._cdata], real.storage_offset(), real.shape, real.stride())
         torch._C._set_conj(meta, real.is_conj())
         torch._C._set_neg(meta, real.is_neg())
-        return FakeTensor(self, meta, device)
+        return FakeTensor(self.mode, meta, device)
 
     def _constant(self, real: Tensor) -> Tensor:
         with no_dispatch():
@@ -131,30 +148,29 @@ class Fakes(FakeTensorMode):
         self._known.learn(fake, real)
         return fake
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run one operator."""
+    def _handle(self, mode: FakeTensorMode, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _DEVICE:
-            return super().dispatch(func, types, args, kwargs)
+            return _META if mode.in_kernel_invocation else args[0].fake_device
         if self.closed:
             raise ExplorerError(
                 "This tensor has no data: it was made from shapes alone, and something has cached it since. "
                 "Clear that cache, or restart the kernel."
             )
         if self._inside:  # torch is working out another operator
-            return super().dispatch(func, types, *self._faked(args, kwargs))
+            return self.mode.dispatch(func, types, *self._faked(args, kwargs))
         self._inside = True
         try:
             with torch._C.DisableTorchFunction():
                 return self._dispatch(describe(func), types, args, kwargs)
-        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+        except _NEEDING_DATA:
             raise ExplorerError(f"The result of `{func}` {NEEDS_DATA}") from None
         except fake_tensor.UnsupportedOperatorException as error:
             advice = "Run this code for real, or add a rule with torch.library.register_fake."
             raise ExplorerError(f"torch has no rule for the shapes of `{error.func}`. {advice}") from None
         finally:
             self._inside = False
-            self.fake_tensor_converter.tensor_memo.clear()  # its weak references would make `Module.to` fail
+            self.mode.fake_tensor_converter.tensor_memo.clear()  # its weak references would make `Module.to` fail
 
     def _dispatch(self, operator: Operator, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.constant and is_real(args[0]):
@@ -163,11 +179,21 @@ class Fakes(FakeTensorMode):
         args, kwargs = self._faked(args, kwargs)
         if kwargs.get("device") is not None:
             kwargs = kwargs | {"device": self.place(kwargs["device"])}
+        if operator.func in _CORRECTIONS:
+            args, kwargs = _CORRECTIONS[operator.func](operator.bind(args, kwargs))
         followed = bool(operator.arguments) and not operator.ignored
         if followed and (real := self._known.read(operator, args, kwargs)) is not NotImplemented:
             return pytree.tree_map_only(Tensor, self._constant, real)
-        result = super().dispatch(operator.func, types, args, kwargs)
-        if followed and result is not NotImplemented:
+        try:
+            result = self.mode.dispatch(operator.func, types, args, kwargs)
+        except _NEEDING_DATA:
+            if self.mode.shape_env is not None:
+                raise
+            self.mode.shape_env = self.sizes  # it gives unknown sizes and numbers, but slows every later operator
+            result = self.mode.dispatch(operator.func, types, args, kwargs)
+        if result is NotImplemented:  # a wrapper subclass goes first, and a nested tensor's sizes are symbols
+            self.mode.shape_env = self.sizes
+        elif followed:
             self._known.follow(operator, args, kwargs, result)
         return result
 

@@ -2,11 +2,12 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -14,7 +15,7 @@ from torch.utils import _pytree as pytree
 from explorer.graph.errors import ExplorerError
 from explorer.graph.meta import MetaInfo
 from explorer.runtime.arguments import tensors_in
-from explorer.runtime.shapes.fakes import Fakes, FakeTensor, is_real, unobserved
+from explorer.runtime.shapes.fakes import Fakes, is_real, unobserved
 from explorer.runtime.shapes.unknowns import NEEDS_DATA, unread
 
 Tensor: Any = torch.Tensor
@@ -63,6 +64,9 @@ class Guard(TorchFunctionMode):
             torch._nested_tensor_from_mask_left_aligned: lambda *operands: True,  # asked for a path that modes turn off
             torch.tensor: functools.partial(_from_list, torch.tensor),
             torch.as_tensor: functools.partial(_from_list, torch.as_tensor),
+            Tensor.cuda: self._cuda,
+            Tensor.tolist: lambda tensor: tensor.tolist(),  # the twin has its own
+            Tensor.__deepcopy__: _deep_copy,
             Tensor.numpy: _refuse_numpy,
             Tensor.__array__: _refuse_numpy,
         }
@@ -88,11 +92,23 @@ class Guard(TorchFunctionMode):
             return result
         if any(map(is_real, tensors)):
             args, kwargs = pytree.tree_map_only(is_real, self.fakes.twin, (args, kwargs))
-        return self.call(self._special.get(func, func) if type(func).__hash__ else func, args, kwargs)
+        if func is Tensor.to:
+            args = tuple(map(self._placed, args))
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": self._placed(kwargs["device"])}
+        return self.call(self._special.get(func, func) if isinstance(func, Hashable) else func, args, kwargs)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a torch function on fake tensors."""
         return func(*args, **kwargs)
+
+    def _placed(self, argument: Any) -> Any:
+        """torch selects a device before it runs an operator there, which fails if the machine lacks it."""
+        return self.fakes.place(torch.device(argument)) if isinstance(argument, str | torch.device) else argument
+
+    def _cuda(self, tensor: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        device = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device
+        return tensor.to(self._placed(device), memory_format=kwargs.get("memory_format", torch.preserve_format))
 
     def _is_aside(self, tensors: list[Any]) -> bool:
         """Whether a call should run for real. A module that is imported meanwhile keeps its constants for good."""
@@ -124,6 +140,15 @@ class Guard(TorchFunctionMode):
             fake: Any = self.fakes.make(MetaInfo.from_tensor(args[1])).requires_grad_(lazy.requires_grad)
             fake._is_param, fake.cls_to_become = isinstance(lazy, torch.nn.Parameter), FakeTensor
             return torch.utils.swap_tensors(lazy, fake)
+
+
+def _deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
+    """torch's own would copy the fake mode too."""
+    if not isinstance(tensor, FakeTensor) or not tensor.is_leaf:
+        return tensor.__deepcopy__(memo)
+    copied: Any = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    copied._is_param = isinstance(tensor, torch.nn.Parameter)
+    return copied
 
 
 def _from_list(build: Any, data: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.runtime import script
-from explorer.runtime.paths import _descriptors
+from explorer.runtime.paths import descriptors_of
 
 EMPTY = object()  # an unset slot or cell
 
@@ -29,7 +29,7 @@ def same(left: list[Any], right: list[Any]) -> bool:
 
 def holders_of(owner: Any) -> Iterator[Holder]:
     """The mutable parts of an object."""
-    cls = type(owner)
+    cls: Any = type(owner)
     if cls is types.CellType:
         yield _fields(owner, [types.CellType.cell_contents])
     elif cls is types.FunctionType:
@@ -43,7 +43,7 @@ def holders_of(owner: Any) -> Iterator[Holder]:
         yield _collection(owner, base)
     elif issubclass(cls, torch.jit.ScriptModule) and "_c" in vars(owner):
         yield _scripted(owner)
-    attributes, slots = _descriptors(cls)
+    attributes, slots = descriptors_of(cls)
     if attributes:
         yield mapping(attributes.__get__(owner))
     if slots:

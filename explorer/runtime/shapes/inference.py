@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.graph.meta import MetaInfo
@@ -49,13 +50,14 @@ class Inference:
         self._fn, self._arguments = fn, (args, kwargs)
         self._absent: dict[torch.device, torch.device] = {}  # what stands in for each device that the machine lacks
         self._fakes = Fakes(self._place, torch.device("meta"), draws=False)
+        self._fakes.mode.shape_env = self._fakes.sizes
         self._guard = _Operands(self._fakes)
         self._given: list[torch.Tensor] = []
 
     def run(self) -> Any:
         """The result, with a MetaInfo for each tensor."""
         sandbox = Sandbox(self._guard, everything=False)
-        with sandbox.running(), running_eagerly(Stance()):
+        with _disable_current_modes(), sandbox.running(), running_eagerly(Stance()):
             with unobserved():
                 arguments = map_leaves(self._fake, self._arguments)
                 # A model on the meta device goes where its inputs are.

@@ -61,7 +61,7 @@ def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
 
 def _blank(original: Any) -> Any:
     """Another object of the same class, made without its own code where that can be: it might check its fields."""
-    cls = type(original)
+    cls: Any = type(original)
     if issubclass(cls, (collections.defaultdict, collections.deque)):
         return copy.copy(original)
     try:

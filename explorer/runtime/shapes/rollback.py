@@ -5,7 +5,6 @@ import contextlib
 import copy
 import functools
 import io
-import itertools
 import random
 import sys
 import threading
@@ -14,6 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -24,16 +25,17 @@ from explorer.runtime.shapes.holders import Holder, holders_of, mapping, same
 from explorer.runtime.shapes.nesting import tuple_like
 from explorer.runtime.source import origin_of
 
-_ATOMS = search.ATOMS - {set, frozenset} | {object, types.BuiltinFunctionType, types.CodeType}
+_ATOMS = search.ATOMS - {set, frozenset} | {object, types.CodeType}
 # What these packages' objects have done to the world cannot be undone, so their own state must not be either.
 _LEFT_ALONE = (
-    *(f"{package}." for package in search._BARREN),
+    *(f"{package}." for package in search.BARREN),
     *("queue.", "concurrent.", "multiprocessing.", "socket.", "weakref.", "tqdm.", "wandb.", "tensorboard."),
     *("torch._", "torch.distributed.distributed_c10d.", "torch.distributed.device_mesh.", "torch.utils.tensorboard."),
 )
 _SHARED = (type(threading.Lock()), type(threading.RLock()), threading.Thread, threading.Condition, io.IOBase)
 _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
-_REWINDABLE = {type(iter(sequence)) for sequence in ([], (), range(0))}
+_CONTAINERS = frozenset({dict, collections.OrderedDict, set, list})
+_REWINDABLE = (type(iter([])), type(iter(())), type(iter(range(0))))
 _BY_TEXT = frozenset({"get_ipython", "eval", "exec", "globals", "locals", "vars"})  # they reach any variable
 _LARGEST_COPY = 2**24  # bytes of a NumPy array; a larger one is made read-only instead
 
@@ -50,9 +52,10 @@ class Rollback:
         """Without `everything`, only modules and optimizers are put back, and what else now holds a fake tensor."""
         self._twin, self._is_fake, self._everything = twin, is_fake, everything
         self._undo = contextlib.ExitStack()
-        self._seen: dict[tuple[int, bool], Any] = {}  # holds what it names, so that no id is reused
+        self._seen: dict[tuple[int, bool | str], Any] = {}  # holds what it names, so that no id is reused
         self._queue: collections.deque[tuple[Any, bool]] = collections.deque()
         self._swapped: dict[int, tuple[Any, Any]] = {}
+        self._empty: list[Any] = []
         self._unkept: list[tuple[Holder, list[Any]]] = []
 
     def adopt(self, root: Any) -> Any:
@@ -69,6 +72,8 @@ class Rollback:
     def restore(self) -> None:
         """Put everything back."""
         with self._undo:
+            while self._empty:
+                self._empty.pop().clear()
             for holder, before in self._unkept:
                 old = set(map(id, before))
                 if any(id(part) not in old and self._is_fake(part) for part in holder.read()):
@@ -103,6 +108,8 @@ class Rollback:
                 self._hold(holder, kept)
             if kept and issubclass(cls, DataLoader):  # worker processes could not send fake tensors back
                 vars(owner).update(num_workers=0, persistent_workers=False, prefetch_factor=None, timeout=0)
+            if kept and issubclass(cls, DistributedDataParallel):  # its reducer would wait for the real gradients
+                vars(owner)["forward"] = owner.module
 
     def _hold(self, holder: Holder, kept: bool, chosen: Callable[[list[Any]], Iterable[int]] | None = None) -> None:
         before = holder.read()
@@ -127,12 +134,16 @@ class Rollback:
 
         fresh = {name for name in names & (namespace.keys() | _BY_TEXT) if (id(namespace), name) not in self._seen}
         if self._is_new(namespace, kept) or fresh:
-            self._seen |= {(id(namespace), name): namespace for name in fresh}  # type: ignore[misc]
+            self._seen |= {(id(namespace), name): namespace for name in fresh}
             self._hold(mapping(namespace), kept, chosen)
 
     def _swap(self, part: Any, kept: bool) -> Any:
         cls = type(part)
-        if cls in _ATOMS:
+        if cls in _ATOMS or cls is FakeTensor:
+            return part
+        if kept and cls in _CONTAINERS and not part:  # each module has a dozen, for hooks
+            if self._is_new(part, kept):
+                self._empty.append(part)
             return part
         if kept and id(part) in self._swapped:
             return self._swapped[id(part)][1]
@@ -219,17 +230,17 @@ def _is_one_way(cls: type) -> bool:
 def _is_ours_to_change(owner: Any) -> bool:
     cls = type(owner)
     if issubclass(cls, (type, types.ModuleType)):
-        return search._is_users(attributes_of(owner).get("__module__" if issubclass(cls, type) else "__name__", "sys"))
+        return search.is_users(attributes_of(owner).get("__module__" if issubclass(cls, type) else "__name__", "sys"))
     if issubclass(cls, (*_STATEFUL, torch.Tensor)) or cls in (dict, list):
         return True
     module = cls.__module__
     if f"{module}.".startswith(_LEFT_ALONE) and not module.startswith("torch._dynamo.eval_frame"):
         return False
     shared = any(issubclass(type(part), _SHARED) for part in attributes_of(owner).values())
-    return not issubclass(cls, _SHARED) and (not shared or search._is_users(module))
+    return not issubclass(cls, _SHARED) and (not shared or search.is_users(module))
 
 
-def _fixed_parts(owner: Any) -> Iterable[Any]:
+def _fixed_parts(owner: Any) -> Any:
     """What an object refers to for good."""
     cls = type(owner)
     if cls is types.FunctionType:
@@ -237,10 +248,12 @@ def _fixed_parts(owner: Any) -> Iterable[Any]:
         return () if is_machinery and not hasattr(owner, "__wrapped__") else owner.__closure__ or ()
     if cls in (types.MethodType, staticmethod, classmethod):
         return owner.__func__, getattr(owner, "__self__", None)
+    if cls in (types.BuiltinMethodType, types.MethodWrapperType):  # such as `losses.append`
+        return [owner.__self__]
     if cls is property:
         return owner.fget, owner.fset
     if cls is functools.partial:
         return owner.func, *owner.args, owner.keywords
     if issubclass(cls, type):
         return owner.__bases__
-    return itertools.chain([cls], owner if cls is frozenset else ())
+    return owner if cls is frozenset else [cls]

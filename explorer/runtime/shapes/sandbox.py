@@ -9,18 +9,22 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.jit._fuser import optimized_execution
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from explorer.graph.errors import ExplorerError
 from explorer.runtime.arguments import tensors_in
 from explorer.runtime.paths import attributes_of
-from explorer.runtime.shapes.fakes import FakeTensor, is_real, unobserved
+from explorer.runtime.shapes.fakes import is_real, unobserved
 from explorer.runtime.shapes.guard import Guard
 from explorer.runtime.shapes.rollback import Rollback
 
 # They log each error before they raise it.
 _LOGGERS = ("torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording")
+
+_one_at_a_time = threading.RLock()  # two threads would each take the other's twins for what is to be put back
 
 
 class Sandbox:
@@ -46,6 +50,7 @@ class Sandbox:
     def running(self) -> Iterator[None]:
         """Inside, tensors are fake. On the way out, all that was adopted is put back."""
         with contextlib.ExitStack() as stack:
+            stack.enter_context(_one_at_a_time)
             stack.callback(self._fakes.close)
             stack.enter_context(_settings_kept())
             stack.callback(self._restore)
@@ -53,9 +58,30 @@ class Sandbox:
                 logging.getLogger(name).addFilter(self._is_elsewhere)
                 stack.callback(logging.getLogger(name).removeFilter, self._is_elsewhere)
             stack.enter_context(register_optimizer_step_pre_hook(self._stepping))
-            stack.enter_context(self._fakes)
+            stack.enter_context(optimized_execution(False))  # or TorchScript would tune itself to this run
+            stack.enter_context(self._saving_refused())
+            stack.enter_context(self._fakes.mode)
             stack.enter_context(self._guard)
             yield
+
+    @contextlib.contextmanager
+    def _saving_refused(self) -> Iterator[None]:
+        """`torch.save` empties its file before it looks at a tensor, and has no hook. A checkpoint is worth a patch."""
+        check: Any = torch.serialization._check_save_filelike
+
+        def refuse(target: Any) -> None:
+            if not self._is_elsewhere():
+                raise ExplorerError(
+                    "Stopped before `torch.save`, which would replace the file with tensors that have no data. "
+                    "Leave that step out."
+                )
+            check(target)
+
+        vars(torch.serialization)["_check_save_filelike"] = refuse
+        try:
+            yield
+        finally:
+            vars(torch.serialization)["_check_save_filelike"] = check
 
     def _restore(self) -> None:
         with unobserved():
@@ -79,7 +105,7 @@ class Sandbox:
 
     def _holds_fake(self, part: Any) -> bool:
         found = tensors_in((part, attributes_of(part)), depth=6)
-        return any(isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes for tensor in found)
+        return any(isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes.mode for tensor in found)
 
 
 @contextlib.contextmanager

@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch.nn.modules.module import register_module_forward_pre_hook, register_module_module_registration_hook
 
 from explorer.graph.errors import ExplorerValueError
 from explorer.graph.meta import MetaInfo
@@ -44,6 +46,7 @@ class MetaSession:
             stack.enter_context(self._sandbox.running())
             for namespace in (frame.f_globals, variables_of(frame)):
                 self._sandbox.adopt_variables(namespace, names_in(frame.f_code))
+            stack.enter_context(_modules_held())
             self._session = Session(frame, self._options, reads)
             self._stack = stack.pop_all()
 
@@ -55,13 +58,17 @@ class MetaSession:
             fn, args, kwargs = self._sandbox.adopt((fn, *map_leaves(self._tensor, (args, kwargs))))
             named = dict(zip(names, (getattr(fn, "__self__", fn), *args, *kwargs.values()), strict=True))
             named = _closure(fn) | named
-            captures = {name: _constantly(value) for name, value in named.items() if _has_tensors(value)}
+            stack.callback(named.clear)
+            captures = {name: functools.partial(named.get, name) for name in named if _has_tensors(named[name])}
+            stack.enter_context(_modules_held())
             self._session = Session(self._frame, dataclasses.replace(self._options, captures=captures))
             self._stack = stack.pop_all()
         return fn, args, kwargs
 
     def finish(self, name: str, error: BaseException | None, traceback: TracebackType | None) -> Graph:
         """Stop, and put everything back. Nothing live is kept, since the names no longer lead to what was traced."""
+        if isinstance(error, ValueError) and "read-only" in str(error):
+            error.add_note("While tracing from shapes alone a large NumPy array is read-only, so that it stays as is.")
         with self._stack:
             self._session.finish(error, traceback)
             with unobserved():
@@ -124,5 +131,14 @@ def _has_tensors(value: Any) -> bool:
     return any(True for _ in search.walk([((None, "unnamed", ""), value)], NEARBY, deep=False))
 
 
-def _constantly(value: Any) -> Callable[[], Any]:
-    return lambda: value
+@contextlib.contextmanager
+def _modules_held() -> Iterator[None]:
+    """A model that a function builds would be gone when it returns, before its parameters are listed."""
+    held: dict[int, torch.nn.Module] = {}
+
+    def hold(module: torch.nn.Module, *details: Any) -> None:
+        if not torch.compiler.is_compiling():
+            held[id(module)] = module
+
+    with register_module_forward_pre_hook(hold), register_module_module_registration_hook(hold):
+        yield
