@@ -26,13 +26,14 @@ function TablePane({ view, name }: { view: Controller; name: string }) {
   const table = source.tables.get(name);
   if (!table) return null;
   if (name === "memory") return <Memory table={table} onPick={(key) => view.goTo(key, false)} />;
-  const cut = table.rows.length < table.total && !source.live;
+  const cut = table.rows.length < table.total && !source.connected;
   return (
     <DataTable
       label={sentence(name)}
       table={table}
       load={(query) => source.page({ type: "table", name, ...query })}
-      version={source.live}
+      version={source.connected}
+      waiting={source.waiting}
       selection={view.state.selection}
       onPick={(key) => view.goTo(key, false)}
       onOpen={(key) => view.goTo(key)}
@@ -90,11 +91,12 @@ function Alerts({ view, onClick }: { view: Controller; onClick: () => void }) {
 }
 
 function Connection({ view }: { view: Controller }) {
-  const { live, snapshot } = view.source;
-  const lacking = snapshot.complete === false ? "deeper levels and values" : "values";
+  const { live, connected, snapshot } = view.source;
+  const partial = snapshot.complete === false && !connected;
+  const lacking = partial ? "deeper levels and values" : "values";
   return (
     <span class="tx-connection" title={live ? "Connected to the kernel" : `Without the kernel there are no ${lacking}`}>
-      {live ? "live" : snapshot.complete === false ? "saved, upper levels only" : "saved"}
+      {live ? "live" : partial ? "saved, upper levels only" : "saved"}
     </span>
   );
 }
@@ -112,7 +114,7 @@ export function App({ view }: { view: Controller }) {
 
   const { options, source } = view;
   const top = options.snapshot.overview.root;
-  const sideShown = sideChoice ?? width >= WIDE;
+  const sideShown = sideChoice ?? (width >= WIDE && tab === "graph");
   const find = (selector: string) => root.current?.querySelector<HTMLElement>(selector);
   const onKeyDown = (event: KeyboardEvent) => {
     if (event.key !== "/" || event.target instanceof HTMLInputElement) return;

@@ -84,7 +84,7 @@ export function Comparison({ contrast, views, fill }: { contrast: Contrast; view
       <div class="tx-panes">
         <div class="tx-side">
           <section class="tx-scroll" aria-label="Differences" onKeyDown={(event) => rove(event, "button")?.click()}>
-            {divergence && <Card difference={divergence} views={views} title="values first differ here" />}
+            {divergence && <Card difference={divergence} views={views} title="first divergence" />}
             {differences.slice(0, MOST_LISTED).map((difference, index) => (
               <Card key={index} difference={difference} views={views} />
             ))}
@@ -95,7 +95,7 @@ export function Comparison({ contrast, views, fill }: { contrast: Contrast; view
         {views.map((view, index) => (
           <section key={index} class="tx-half" aria-label={index === 0 ? "First trace" : "Second trace"}>
             <div class="tx-centre">
-              <Canvas view={view} />
+              <Canvas view={view} legend={false} />
             </div>
             {selected && <Inspector view={view} />}
           </section>

@@ -24,34 +24,57 @@ export class Refusal extends Error {
   }
 }
 
-/** The path to the first part of `value` that does not fit, or null if all do. */
-function misfit(value: unknown, schema: Schema): string | null {
-  if (schema.$ref) return misfit(value, (SCHEMAS as Record<string, Schema>)[schema.$ref] as Schema);
-  if (schema.anyOf) return schema.anyOf.some((option) => misfit(value, option) === null) ? null : "";
-  if (schema.enum) return schema.enum.includes(value) ? null : "";
-  const type = value === null ? "null" : Array.isArray(value) ? "array" : typeof value;
-  if (schema.type === "integer" ? !Number.isInteger(value) : type !== schema.type) return "";
-  if (Array.isArray(value)) {
-    if (schema.prefixItems && schema.prefixItems.length !== value.length) return "";
+/** Gives the path to the first part of a value that does not fit, or null if all do. */
+type Check = (value: unknown) => string | null;
+
+const records = new Map<string, Check>();
+
+function listCheck({ items, prefixItems }: Schema): Check {
+  const [each, fixed] = [items && compiled(items), prefixItems?.map(compiled)];
+  return (value) => {
+    if (!Array.isArray(value) || (fixed && fixed.length !== value.length)) return "";
     for (let index = 0; index < value.length; index++) {
-      const inner = misfit(value[index], schema.prefixItems?.[index] ?? (schema.items as Schema));
+      const inner = ((fixed?.[index] ?? each) as Check)(value[index]);
       if (inner !== null) return `[${index}]${inner}`;
     }
-  } else if (schema.properties) {
-    const fields = value as Record<string, unknown>;
-    for (const name of schema.required ?? []) if (!(name in fields)) return `.${name}`;
-    for (const name in fields) {
-      const inner = Object.hasOwn(schema.properties, name)
-        ? misfit(fields[name], schema.properties[name] as Schema)
-        : null;
+    return null;
+  };
+}
+
+function recordCheck({ properties = {}, required = [] }: Schema): Check {
+  const fields = Object.entries(properties).map(([name, field]) => ({
+    name,
+    check: compiled(field),
+    needed: required.includes(name),
+  }));
+  return (value) => {
+    if (typeof value !== "object" || value === null || Array.isArray(value)) return "";
+    for (const { name, check, needed } of fields) {
+      const field = (value as Record<string, unknown>)[name];
+      const inner = field === undefined && !needed ? null : check(field);
       if (inner !== null) return `.${name}${inner}`;
     }
+    return null;
+  };
+}
+
+/** A schema as a function, since a snapshot has a million parts to check before anything is drawn. */
+function compiled(schema: Schema): Check {
+  const { $ref, anyOf, type } = schema;
+  if ($ref) {
+    if (!records.has($ref)) records.set($ref, recordCheck((SCHEMAS as Record<string, Schema>)[$ref] as Schema));
+    return records.get($ref) as Check;
   }
-  return null;
+  if (anyOf)
+    return anyOf.map(compiled).reduce((first, second) => (value) => (first(value) === null ? null : second(value)));
+  if (type === "array") return listCheck(schema);
+  if (schema.enum) return (value) => (schema.enum?.includes(value) ? null : "");
+  if (type === "integer") return (value) => (Number.isInteger(value) ? null : "");
+  return (value) => ((value === null ? "null" : typeof value) === type ? null : "");
 }
 
 function conforming<T>(data: unknown, record: string): T {
-  const path = misfit(data, { $ref: record });
+  const path = compiled({ $ref: record })(data);
   if (path !== null) throw new Refusal(`view${path} is missing or has the wrong type`);
   return data as T;
 }

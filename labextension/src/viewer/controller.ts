@@ -112,7 +112,7 @@ export class Controller extends Observable {
     if (!key) return this.select(null);
     const turn = ++this.selecting;
     const known = this.source.nodes.has(key);
-    if (!known) this.set({ message: this.source.live ? "Waiting for the kernel…" : null });
+    if (!known) this.set({ message: this.source.connected ? this.source.waiting : null });
     try {
       const around = known ? this.source.around(key) : await this.source.locate(key);
       if (turn !== this.selecting) return;
@@ -240,7 +240,7 @@ export class Controller extends Observable {
   }
 
   private fetchOpenLevels(): void {
-    if (!this.source.live) return;
+    if (!this.source.connected) return;
     for (const key of this.state.open) if (this.scene?.boxes.get(key)?.node.children) this.fetchLevel(key, false);
   }
 

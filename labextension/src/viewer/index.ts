@@ -10,6 +10,7 @@ import css from "./styles/viewer.css";
 import { LiveTables } from "./tables/LiveTables";
 import type { Contrast } from "./wire";
 
+export { prepare } from "./layout/engine";
 export type { NamedTables, Options, TablesOptions, TablesViewer, Viewer } from "./options";
 export { readSaved, unpack, unpackAny, unpackContrast } from "./read";
 export type { Kernel } from "./source";

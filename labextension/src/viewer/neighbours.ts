@@ -22,21 +22,32 @@ export function neighbours(scene: Scene, key: string | null): Map<Line | string,
       // In a folded repeat the line goes on under another member's tensor.
       for (const other of next.some(carries) ? next.filter(carries) : next) reached.add(other);
       found.set(line, role).set(joint, role);
+      if (line.wire.from.kind === "tag") for (const { source } of line.wire.edges) found.set(source ?? "", role);
     }
   }
   return found;
 }
 
+/** A way from one joint to another, and the item at each end. */
+type Step = { readonly joins: readonly [string, string]; readonly items: readonly [string, string] };
+
+/** A line's own step. A tag is not joined to its tensor's maker by a line, so the two meet at a joint named after it. */
+function stepsOf({ joins, wire: { from, to, edges } }: Line): Step[] {
+  const byName = edges.flatMap(({ tensor, source }): Step[] => {
+    const name = `\ntensor\n${tensor}`;
+    const made: Step = { joins: [from.kind === "box" ? joins[0] : (source ?? ""), name], items: [source ?? "", name] };
+    const used: Step = { joins: [name, joins[1]], items: [name, to.item] };
+    return [...(source === null ? [] : [made]), ...(from.kind === "tag" ? [used] : [])];
+  });
+  return [{ joins, items: [from.item, to.item] }, ...byName];
+}
+
 /** The drawn boxes that lead to a box, or follow from it. A closed box joins all its inputs to all its outputs. */
 export function reachable(scene: Scene, key: string, direction: Direction): Set<string> {
   const [near, far] = direction === "upstream" ? ([1, 0] as const) : ([0, 1] as const);
-  const lines = scene.frames.flatMap((frame) => frame.lines);
-  const meeting = groupBy(lines, (line) => line.joins[near]);
-  const reached = new Set(lines.filter(({ wire }) => (near ? wire.to : wire.from).item === key));
-  const keys = new Set<string>();
-  for (const line of reached) {
-    keys.add((far ? line.wire.to : line.wire.from).item);
-    for (const next of meeting.get(line.joins[far]) ?? []) reached.add(next);
-  }
-  return new Set([...keys].filter((other) => scene.boxes.has(other)));
+  const steps = scene.frames.flatMap((frame) => frame.lines).flatMap(stepsOf);
+  const meeting = groupBy(steps, (step) => step.joins[near]);
+  const reached = new Set(steps.filter((step) => step.items[near] === key));
+  for (const step of reached) for (const next of meeting.get(step.joins[far]) ?? []) reached.add(next);
+  return new Set([...reached].map((step) => step.items[far]).filter((other) => scene.boxes.has(other)));
 }

@@ -35,7 +35,8 @@ async function inflated(packed: string): Promise<string> {
   });
   try {
     const binary = atob(packed);
-    const data = new Uint8Array(binary.length).map((_, index) => binary.charCodeAt(index));
+    const data = new Uint8Array(binary.length);
+    for (let index = 0; index < data.length; index++) data[index] = binary.charCodeAt(index);
     return await new Response(
       new Blob([data]).stream().pipeThrough(new DecompressionStream("gzip")).pipeThrough(limit),
     ).text();
@@ -44,17 +45,27 @@ async function inflated(packed: string): Promise<string> {
   }
 }
 
+/** Lets the page respond between two long steps. Unlike a timer, a message is not delayed in a background tab. */
+function afterPause<T>(value: T): Promise<T> {
+  const { port1, port2 } = new MessageChannel();
+  port2.postMessage(null);
+  return new Promise((resolve) => {
+    port1.onmessage = () => {
+      port1.close();
+      resolve(value);
+    };
+  });
+}
+
+const unpacked = (packed: string) => inflated(packed).then(parsed).then(afterPause);
+
+export const unpack = (packed: string): Promise<Snapshot> => unpacked(packed).then(checkSnapshot).then(afterPause);
+export const unpackContrast = (packed: string): Promise<Contrast> =>
+  unpacked(packed).then(checkContrast).then(afterPause);
+
 export async function unpackAny(packed: string): Promise<Snapshot | Contrast> {
-  const data = parsed(await inflated(packed));
-  return "left" in data ? checkContrast(data) : checkSnapshot(data);
-}
-
-export async function unpack(packed: string): Promise<Snapshot> {
-  return checkSnapshot(parsed(await inflated(packed)));
-}
-
-export async function unpackContrast(packed: string): Promise<Contrast> {
-  return checkContrast(parsed(await inflated(packed)));
+  const data = await unpacked(packed);
+  return afterPause("left" in data ? checkContrast(data) : checkSnapshot(data));
 }
 
 /** Reads the text of an `.explorer.json` file. */

@@ -1,24 +1,27 @@
 // Search over the boxes that the browser holds. It answers at once, also while the kernel is busy or gone.
 
 import type { Source } from "./source";
-import type { Details, Hit, Level, Link, Node } from "./wire";
+import type { Details, Level, Node } from "./wire";
 
 export const MOST_HITS = 200;
+
+export interface Entry {
+  readonly node: Node;
+  readonly text: string;
+  readonly plain: string;
+}
 
 const squeezed = (text: string) => text.toLowerCase().replaceAll(", ", ",");
 
 /** `/pattern/` is a regular expression; otherwise every word must occur. Throws on a bad pattern. */
-function matcher(query: string): (text: string) => boolean {
+function matcher(query: string): (entry: Entry) => boolean {
   const pattern = /^\/(.+)\/$/.exec(query.trim())?.[1];
   if (pattern) {
     const expression = new RegExp(pattern, "im");
-    return (text) => expression.test(text);
+    return ({ text }) => expression.test(text);
   }
   const words = squeezed(query).split(/\s+/).filter(Boolean);
-  return (text) => {
-    const plain = squeezed(text);
-    return words.length > 0 && words.every((word) => plain.includes(word));
-  };
+  return ({ plain }) => words.length > 0 && words.every((word) => plain.includes(word));
 }
 
 /** A line each for a box's names, its operator, and the tensors that it gives. */
@@ -33,21 +36,25 @@ function textOf(
   return [label, caption, path, operator, leaving, ...outputs.map(({ meta }) => meta)].join("\n");
 }
 
-/** The first matches, in running order. */
-export function localSearch(source: Source, query: string): Hit[] {
-  const matches = matcher(query);
-  const hits: Hit[] = [];
-  const visit = (level: Level | undefined, path: readonly Link[]) => {
-    const leaving = new Map(
-      level?.edges?.filter((edge) => (edge.count ?? 1) === 1).map((edge) => [edge.source, edge.label]),
-    );
+export function indexOf(source: Source): Entry[] {
+  const entries: Entry[] = [];
+  const visit = (level?: Level) => {
+    const single = level?.edges?.filter((edge) => (edge.count ?? 1) === 1);
+    const leaving = new Map(single?.map((edge) => [edge.source, edge.label]));
     for (const node of level?.nodes ?? []) {
-      const { key, label, caption = "" } = node;
-      if (hits.length === MOST_HITS) return;
-      if (matches(textOf(node, source.details.get(key), leaving.get(key)))) hits.push({ key, label, caption, path });
-      if (node.children) visit(source.levels.get(key), [...path, { key, label }]);
+      const text = textOf(node, source.details.get(node.key), leaving.get(node.key));
+      entries.push({ node, text, plain: squeezed(text) });
+      visit(source.levels.get(node.key));
     }
   };
-  visit(source.levels.get(""), []);
-  return hits;
+  visit(source.levels.get(""));
+  return entries;
+}
+
+/** The first matches, in running order. */
+export function find(entries: readonly Entry[], query: string): Node[] {
+  return entries
+    .filter(matcher(query))
+    .slice(0, MOST_HITS)
+    .map(({ node }) => node);
 }

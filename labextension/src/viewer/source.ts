@@ -1,11 +1,13 @@
 // Where a viewer's data comes from: its snapshot first, and a kernel for what the snapshot lacks.
 
-import { localSearch } from "./search";
+import { type Entry, find, indexOf } from "./search";
 import { localPage } from "./tables/query";
 import type { Details, Hit, Level, Node, Replies, Request, Snapshot, Table, TableRequest, ValueSlice } from "./wire";
 
 /** A connection to the process that holds the trace. A failure rejects with an Error whose message is shown. */
 export interface Kernel {
+  /** True if it only reads the rest of a saved snapshot, and so has no values. */
+  readonly saved?: boolean;
   request<R extends Request>(message: R): Promise<Replies[R["type"]]>;
 }
 
@@ -22,6 +24,7 @@ export class Source {
   readonly tables: Map<string, Table>;
   private readonly parents = new Map<string, string>();
   private readonly pending = new Map<string, Promise<unknown>>();
+  private index?: { size: number; entries: readonly Entry[] };
   private connection: { kernel: Kernel; abandoned: Set<() => void> } | null = null;
 
   constructor(readonly snapshot: Snapshot) {
@@ -31,14 +34,25 @@ export class Source {
     this.tables = new Map(snapshot.tables);
   }
 
-  get live(): boolean {
+  /** Whether there is anything to ask for what the snapshot lacks. */
+  get connected(): boolean {
     return this.connection !== null;
+  }
+
+  get live(): boolean {
+    return this.connected && !this.connection?.kernel.saved;
+  }
+
+  /** What a slow answer is put down to. */
+  get waiting(): string {
+    return this.live ? "Waiting for the kernel…" : "Reading the file…";
   }
 
   /** Changes the kernel. What the old one has not answered fails, so nothing waits for ever. */
   connect(kernel: Kernel | null): void {
     if (kernel === (this.connection?.kernel ?? null)) return;
     for (const abandon of this.connection?.abandoned ?? []) abandon();
+    this.pending.clear();
     this.connection = kernel && { kernel, abandoned: new Set() };
   }
 
@@ -72,7 +86,12 @@ export class Source {
 
   /** The matches among the boxes that are known here. */
   searchKnown(query: string): Hit[] {
-    return localSearch(this, query);
+    const size = this.levels.size + this.details.size;
+    if (this.index?.size !== size) this.index = { size, entries: indexOf(this) };
+    return find(this.index.entries, query).map(({ key, label, caption = "" }) => {
+      const path = this.around(key).map((box) => ({ key: box.key, label: box.label }));
+      return { key, label, caption, path };
+    });
   }
 
   search(query: string): Promise<readonly Hit[]> {
@@ -87,7 +106,7 @@ export class Source {
   async page(request: TableRequest): Promise<Table> {
     const table = this.tables.get(request.name);
     if (!table) return this.ask("This table", request);
-    if (!this.live || table.rows.length === table.total) return localPage(table, request);
+    if (!this.connected || table.rows.length === table.total) return localPage(table, request);
     const held = !request.sort && !request.filter && (request.start ?? 0) + (request.count ?? 0) <= table.rows.length;
     return held ? { ...localPage(table, request), total: table.total } : this.ask("This table", request);
   }
@@ -99,7 +118,8 @@ export class Source {
   }
 
   value(id: number, index: readonly number[]): Promise<ValueSlice> {
-    return this.ask("Loading a value", { type: "value", id, index });
+    const what = "Loading a value";
+    return this.live ? this.ask(what, { type: "value", id, index }) : Promise.reject(new NeedsKernel(what));
   }
 
   private add(level: Level): Level {

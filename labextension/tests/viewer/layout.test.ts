@@ -150,3 +150,16 @@ test("a hundred boxes side by side wrap, and their lines run as one", async () =
   expect(faultsOf(scene.root)).toEqual([]);
   expect(scene.root.width).toBeLessThan(700);
 });
+
+test("many tags on one box are one tag, and trails pass through it", async () => {
+  const nodes = Array.from({ length: 40 }, (_, index) => box(`n${index}`));
+  const edges = nodes.flatMap(({ key }, index) =>
+    nodes.slice(index + 1).map((later, gap) => ({ ...edge(key, later.key, index), tag: gap > 0 ? key : null })),
+  );
+  const { scene } = await laidOut(of({ key: "", nodes, edges }));
+  expect(scene.root.tags.map(({ text }) => text)).toContain("n0 and 37 more");
+  expect(scene.root.width).toBeLessThan(700);
+  const onlyTagged = await laidOut(of({ key: "", nodes: nodes.slice(0, 3), edges: edges.slice(0, 2) }));
+  expect([...reachable(onlyTagged.scene, "n2", "upstream")]).toEqual(["n0"]);
+  expect([...reachable(onlyTagged.scene, "n0", "downstream")]).toEqual(["n1", "n2"]);
+});

@@ -37,6 +37,7 @@ function useMarks(view: Controller): Marks {
       trail: view.trailBoxes(),
       colouring,
       loading,
+      waiting: view.source.waiting,
       measure,
     }),
     [view, scene, selection, hits, trail, colouring, loading.size],
@@ -57,10 +58,10 @@ function onPointer(event: MouseEvent, view: Controller, camera: Camera): void {
   else view.select(key);
 }
 
-export function Canvas({ view }: { view: Controller }) {
+export function Canvas({ view, legend = true }: { view: Controller; legend?: boolean }) {
   const svg = useRef<SVGSVGElement>(null);
   const stage = useRef<SVGGElement>(null);
-  const last = useRef<{ scene: Scene | null; move: Move | null }>({ scene: null, move: null });
+  const last = useRef<{ scene: Scene; move: Move | null; width: number; height: number } | null>(null);
   const [camera, setCamera] = useState<Camera | null>(null);
   const [hinted, setHinted] = useState(false);
   const { scene, move } = view;
@@ -75,8 +76,10 @@ export function Canvas({ view }: { view: Controller }) {
     if (!camera || !scene || size.width === 0) return;
     // A notebook lays an output out in steps, so the first view follows the size until the user takes over.
     const again = move?.kind === "start" && !camera.touched;
-    if (move && (move !== last.current.move || again)) camera.perform(move, scene, last.current.scene);
-    last.current = { scene, move };
+    const before = last.current;
+    if (before) camera.resized(size.width - before.width, size.height - before.height);
+    if (move && (move !== before?.move || again)) camera.perform(move, scene, before?.scene ?? null);
+    last.current = { scene, move, ...size };
   }, [camera, scene, move, size]);
 
   const onKeyDown = (event: KeyboardEvent) => {
@@ -110,7 +113,11 @@ export function Canvas({ view }: { view: Controller }) {
       </span>
       {scene?.boxes.size === 0 && <p class="tx-empty">No tensor work was recorded.</p>}
       {hinted && <p class="tx-float tx-hint">Click to scroll the graph. Ctrl + wheel zooms.</p>}
-      {marks.colouring ? <Legend colouring={marks.colouring} /> : camera && <Below view={view} camera={camera} />}
+      {marks.colouring && legend ? (
+        <Legend colouring={marks.colouring} />
+      ) : (
+        camera && <Below view={view} camera={camera} />
+      )}
       {scene && camera && <Minimap scene={scene} camera={camera} selection={marks.selection} />}
       <Status view={view} />
       <div class="tx-float tx-zoom">

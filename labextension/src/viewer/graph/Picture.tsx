@@ -16,6 +16,7 @@ export interface Marks {
   readonly trail: ReadonlySet<string> | null;
   readonly colouring: Colouring | null;
   readonly loading: ReadonlySet<string>;
+  readonly waiting: string;
   readonly measure: Measure;
 }
 
@@ -67,7 +68,7 @@ function badgesOf(box: Box, marks: Marks): Array<{ kind: string; text: string }>
     { kind: problem, text: problem && !inside && (node.failed ? "✕" : "!") },
     { kind: "hit", text: hidden > 0 && `${hidden} found` },
     { kind: role, text: role && (role === "input" ? "in" : "out") },
-    { kind: "amount", text: marks.loading.has(node.key) && "waiting for the kernel…" },
+    { kind: "amount", text: marks.loading.has(node.key) && marks.waiting },
   ].filter((badge): badge is { kind: string; text: string } => Boolean(badge.text));
 }
 

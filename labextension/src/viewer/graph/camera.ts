@@ -68,6 +68,11 @@ export class Camera extends Observable {
     return { x, y, width: width / this.view.k, height: height / this.view.k };
   }
 
+  /** Keeps the middle of the view in the middle when the pane has grown by this much. */
+  resized(dx: number, dy: number): void {
+    if (dx !== 0 || dy !== 0) this.pan(dx / 2, dy / 2, false);
+  }
+
   lookAt(x: number, y: number): void {
     const [[width, height], { k }] = [this.size, this.view];
     this.go(width / 2 - k * x, height / 2 - k * y, k, false);
@@ -115,7 +120,13 @@ export class Camera extends Observable {
     const k = clamp(Math.min(width / scene.root.width, height / scene.root.height), READABLE, 1);
     // If the whole picture cannot be shown anyway, nothing is gained by making it smaller than its width asks.
     const scale = k * scene.root.height > height ? clamp(width / scene.root.width, READABLE, 1) : k;
-    this.centre(scene, focus ?? { ...scene.root, x: scene.root.width / 2, y: 0, width: 0 }, scale, false);
+    const whole = focus ?? { ...scene.root, x: 0, y: 0 };
+    // The corner of a very wide box may be empty, so the view goes across to the first thing in it.
+    const first = [...scene.boxes.values()]
+      .filter((box) => !box.inside && box.y >= whole.y && box.x >= whole.x)
+      .sort((a, b) => a.y - b.y)[0];
+    const across = scale * whole.width > width && first ? first : whole;
+    this.centre(scene, { ...whole, x: across.x, width: across.width }, scale, false);
     this.touched = false;
   }
 

@@ -11,7 +11,7 @@ export type RunDot = (dot: string) => Promise<string>;
 
 const POINTS = 72;
 const KINK = 4;
-const QUICK_ABOVE = 200;
+const QUICK_ABOVE = 400;
 /** The widest cell that Graphviz accepts. */
 const WIDEST = 65535;
 
@@ -66,7 +66,7 @@ export function toDot(rows: readonly Item[][], routes: readonly Route[]): string
   );
   const firsts = rows.map((row) => names.get(row[0] as Item));
   return [
-    `digraph{splines=none nodesep=0.25 ${names.size > QUICK_ABOVE ? "nslimit=2 mclimit=0.3" : ""}`,
+    `digraph{splines=none nodesep=0.25 ${names.size > QUICK_ABOVE ? "nslimit=4 mclimit=0.3" : ""}`,
     'node[shape=box label="" fixedsize=true height=0.28]',
     ...rows.map((row) => `{rank=same ${row.map((one) => `${names.get(one)}[${shape(one)}]`).join(" ")}}`),
     ...distinct(edges),

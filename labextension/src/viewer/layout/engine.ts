@@ -7,6 +7,17 @@ type Answer = { plain: string; error?: undefined } | { error: string };
 /** A notebook may hold dozens of views, and a worker takes some 20 MB. */
 const IDLE_MS = 30_000;
 let scriptUrl: string | undefined;
+let spare: Worker | undefined;
+
+function newWorker(): Worker {
+  scriptUrl ??= URL.createObjectURL(new Blob([script], { type: "text/javascript" }));
+  return new Worker(scriptUrl);
+}
+
+/** Starts the next view's worker, so that Graphviz loads while that view's data is being read. */
+export function prepare(): void {
+  spare ??= newWorker();
+}
 
 export class Engine {
   private worker: Worker | null = null;
@@ -24,8 +35,7 @@ export class Engine {
     clearTimeout(this.idle);
     this.idle = setTimeout(() => (this.waiting > 0 ? this.warm() : this.stop()), IDLE_MS);
     if (!this.worker) {
-      scriptUrl ??= URL.createObjectURL(new Blob([script], { type: "text/javascript" }));
-      this.worker = new Worker(scriptUrl);
+      [this.worker, spare] = [spare ?? newWorker(), undefined];
       this.worker.onerror = () => this.stop("This page does not let the layout worker run.");
       this.worker.onmessage = ({ data }: MessageEvent<Answer>) => {
         // After a failure the WebAssembly heap cannot be trusted.

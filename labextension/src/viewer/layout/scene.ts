@@ -1,9 +1,9 @@
 // Lays out what is open, box by box from the inside out. A pure function of the levels and the view's state.
 
-import { largest, least } from "../collections";
+import { groupBy, largest, least } from "../collections";
 import { clipped } from "../format";
 import { shownMember, type ViewState } from "../state";
-import type { Level, Node } from "../wire";
+import type { Edge, Level, Node } from "../wire";
 import { portOffset, type RunDot, spread } from "./dot";
 import { type Label, labelsOf } from "./labels";
 import { type Band, bandsOf, draw, type Line, type Track, topOf, tracksOf } from "./lines";
@@ -31,7 +31,7 @@ export interface Frame {
   readonly height: number;
   readonly shift: number;
   readonly boxes: readonly Box[];
-  readonly tags: ReadonlyArray<Rect & { readonly text: string; readonly tensor: number }>;
+  readonly tags: ReadonlyArray<Rect & { readonly text: string }>;
   readonly lines: readonly Line[];
   readonly labels: readonly Label[];
   readonly ports: Record<Side, ReadonlyMap<string, number>>;
@@ -54,26 +54,28 @@ export interface Tools {
 
 const PADDING = 14;
 
-function extraItems(wires: readonly Wire[], measure: Measure): { items: Item[]; tags: Map<string, Wire> } {
-  const items = new Map<string, Item>();
-  const tags = new Map<string, Wire>();
-  for (const wire of wires) {
-    for (const { item: id, kind } of [wire.from, wire.to]) {
-      if (kind === "border") items.set(id, item(id, kind, 1, 0));
-      if (kind !== "tag") continue;
-      items.set(id, item(id, kind, 2 * Math.ceil(measure(tagText(wire), "small") / 2) + 16, TAG_HEIGHT));
-      tags.set(id, wire);
-    }
-  }
-  return { items: [...items.values()], tags };
+function tagText(edges: readonly Edge[]): string {
+  const others = new Set(edges.map(({ tensor }) => tensor)).size - 1;
+  return clipped(edges[0]?.tag ?? "", 28) + (others > 0 ? ` and ${others} more` : "");
 }
 
-const tagText = (wire: Wire) => clipped(wire.edges[0]?.tag ?? "", 28);
+/** The ports on the border, and the tags with their texts. */
+function extraItems(wires: readonly Wire[], measure: Measure): Map<Item, string> {
+  const ends = wires.flatMap(({ from, to, edges }) => [from, to].map((end) => ({ ...end, edges })));
+  const items = new Map<Item, string>();
+  for (const [id, meeting] of groupBy(ends, (end) => end.item)) {
+    if (meeting[0]?.kind === "border") items.set(item(id, "border", 1, 0), "");
+    if (meeting[0]?.kind !== "tag") continue;
+    const text = tagText(meeting.flatMap(({ edges }) => edges));
+    items.set(item(id, "tag", 2 * Math.ceil(measure(text, "small") / 2) + 16, TAG_HEIGHT), text);
+  }
+  return items;
+}
 
 function joinsOf(track: Track): Line["joins"] {
   const name = (side: Side, stop?: Item) => {
     const end = side === "in" ? track.wire.to : track.wire.from;
-    if (end.kind === "tag") return `\ntag\n${track.wire.edges[0]?.tensor}`;
+
     return portOffset(track, stop as Item, side) === undefined ? end.item : borderItem(end.item, side, end.port);
   };
   return [name("out", track.stops[0]), name("in", track.stops.at(-1))];
@@ -95,7 +97,7 @@ async function place(key: string, children: Child[], wires: Wire[], heading: num
     item(node.key, "box", inside?.width ?? title.width, inside?.height ?? BOX_HEIGHT, inside?.ports),
   );
   const extra = extraItems(wires, tools.measure);
-  const { rows, routes } = arrange([...extra.items, ...own], wires);
+  const { rows, routes } = arrange([...extra.keys(), ...own], wires);
   await spread(rows, routes, tools.run);
 
   const tracks = tracksOf(routes);
@@ -115,11 +117,7 @@ async function place(key: string, children: Child[], wires: Wire[], heading: num
     const y = topOf(one, bands[one.row] as Band);
     return { x: one.x - one.width / 2, y, width: one.width, height: one.height };
   };
-  const tags = extra.items.flatMap((one) => {
-    const wire = extra.tags.get(one.id);
-    const tensor = wire?.edges[0]?.tensor ?? -1;
-    return wire ? { ...rect(one), text: tagText(wire), tensor } : [];
-  });
+  const tags = [...extra].filter(([{ kind }]) => kind === "tag").map(([one, text]) => ({ ...rect(one), text }));
   const boxes = children.map((child, index) => ({ ...child, ...rect(own[index] as Item) }));
   const lines = tracks.map((track) => ({ ...draw(track, bands, height), joins: joinsOf(track) }));
   return { key, width, height, shift, boxes, tags, lines, labels, ports: portsOf(tracks, shift) };

@@ -23,6 +23,7 @@ export interface Wire {
 }
 
 const MOST_SINGLE_PORTS = 4;
+const MOST_SINGLE_TAGS = 2;
 
 export const emptyBorder = (): Border => ({ in: new Map(), out: new Map() });
 export const borderItem = (box: string, side: Side, port: string) => `${box}\n${side}\n${port}`;
@@ -62,16 +63,21 @@ function linksOf(level: Level, border: Border, opened: ReadonlyMap<string, Level
     const port = edge.kind === "saved" ? undefined : border[side].get(edge.tensor);
     return port === undefined ? undefined : { item: borderItem(level.key, side, port), kind: "border", port };
   };
+  const tagged = groupBy(
+    edges.filter((edge) => edge.tag),
+    (edge) => edge.target,
+  );
   const lined = new Set(edges.filter((edge) => !edge.tag && edge.kind !== "saved").map((edge) => edge.tensor));
   return edges.flatMap((edge) => {
     const [from, to] = [end(edge, "in"), end(edge, "out")];
     if (edge.source === edge.target) return [];
     if (!edge.tag) return from && to ? [{ from, to, edge }] : [];
-    const tag = (at: string): End => ({ item: `${at}\ntag\n${edge.tensor}`, kind: "tag", port: "" });
+    const crowded = (tagged.get(edge.target)?.length ?? 0) > MOST_SINGLE_TAGS;
+    const tag = (at: string, name: number | string): End => ({ item: `${at}\ntag\n${name}`, kind: "tag", port: "" });
     const inside = opened.get(edge.target ?? "")?.edges?.some((inner) => inner.tensor === edge.tensor && inner.tag);
     return [
-      ...(to?.kind === "box" && !inside ? [{ from: tag(to.item), to, edge }] : []),
-      ...(from?.kind === "box" && !lined.has(edge.tensor) ? [{ from, to: tag(from.item), edge }] : []),
+      ...(to?.kind === "box" && !inside ? [{ from: tag(to.item, crowded ? "all" : edge.tensor), to, edge }] : []),
+      ...(from?.kind === "box" && !lined.has(edge.tensor) ? [{ from, to: tag(from.item, edge.tensor), edge }] : []),
     ];
   });
 }

@@ -131,7 +131,7 @@ export function Pairs({ pairs }: { pairs: ReadonlyArray<readonly [string, string
 export function Inspector({ view }: { view: Controller }) {
   const { source } = view;
   const key = view.state.selection ?? "";
-  const answer = useAnswer(() => (source.details.has(key) ? null : source.describe(key)), [key, source.live]);
+  const answer = useAnswer(() => (source.details.has(key) ? null : source.describe(key)), [key, source.connected]);
   const slow = useTicks(answer.waiting) > 0;
   const node = source.nodes.get(key) ?? source.details.get(key)?.node;
   const details = source.details.get(key) ?? (node && { node });
@@ -154,7 +154,7 @@ export function Inspector({ view }: { view: Controller }) {
             <Body view={view} details={details} />
           </>
         )}
-        {slow && <p class="tx-note">Waiting for the kernel, which may be busy…</p>}
+        {slow && <p class="tx-note">{source.waiting}</p>}
         {key && answer.error && <p class="tx-note">{answer.error}</p>}
       </div>
     </aside>

@@ -9,7 +9,7 @@ import { MOST_HITS } from "../search";
 import type { Hit } from "../wire";
 import { rove } from "./controls";
 
-const TYPING_MS = 60;
+const TYPING_MS = 30;
 
 export interface Found {
   readonly hits: readonly Hit[];
@@ -33,14 +33,17 @@ export function useSearch(view: Controller, query: string): Found {
     await new Promise((resolve) => setTimeout(resolve, TYPING_MS));
     return latest.current === query ? { query, hits: await source.search(query) } : undefined;
   };
-  const all = useAnswer(() => (query && partial && source.live && !known.error ? ask() : null), [query, source.live]);
+  const all = useAnswer(
+    () => (query && partial && source.connected && !known.error ? ask() : null),
+    [query, source.connected],
+  );
   const hits = all.value?.query === query ? all.value.hits : known.hits;
   useLayoutEffect(() => view.set({ hits }), [view, hits]);
 
   const amount = hits.length >= MOST_HITS ? `The first ${hits.length} matches` : `${whole(hits.length)} found`;
   const rest = all.waiting
-    ? ". Asking the kernel for more…"
-    : partial && !source.live
+    ? `. ${source.waiting}`
+    : partial && !source.connected
       ? ". Deeper ones need the kernel."
       : "";
   return { hits, note: known.error ?? all.error ?? amount + rest };
@@ -84,7 +87,7 @@ function Branch({
             <small class="tx-name">{own.caption}</small>
           </button>
         ) : (
-          <p class="tx-result tx-heading" title={heading}>
+          <p class="tx-result tx-heading tx-name" title={heading}>
             {heading}
           </p>
         )}

@@ -25,6 +25,8 @@ export interface Props {
   readonly onPick?: (key: string) => void;
   readonly onOpen?: (key: string) => void;
   readonly note?: string;
+  /** What to say while rows are slow to come. */
+  readonly waiting?: string;
   /** Draws a cell as something other than text. */
   readonly custom?: (column: string, row: readonly Cell[]) => ComponentChildren;
   readonly widths?: Readonly<Record<string, number>>;
@@ -149,7 +151,7 @@ export function DataTable(props: Props) {
           value={filter}
           onInput={(event) => setFilter(event.currentTarget.value)}
         />
-        <span role="status">{answer.error ?? (slow ? "Waiting for the kernel…" : (props.note ?? amount))}</span>
+        <span role="status">{answer.error ?? (slow ? props.waiting : (props.note ?? amount))}</span>
       </div>
       <section
         ref={scroller}

@@ -33,8 +33,7 @@ function momentsOf({ columns, rows }: Table): Moment[] {
 
 /** Round amounts of bytes from zero to just above `peak`. */
 export function ticksUpTo(peak: number): number[] {
-  const unit = 1024 ** Math.floor(Math.log2(Math.max(1, peak / 4)) / 10);
-  const step = unit * ([1, 2, 5, 10, 20, 50, 100, 200, 500].find((size) => size * unit * 5 >= peak) ?? 1024);
+  const step = 2 ** Math.max(0, Math.ceil(Math.log2(peak / 5)));
   return Array.from({ length: Math.floor(peak / step) + 2 }, (_, index) => index * step);
 }
 

@@ -1,0 +1,112 @@
+"""A viewer in a page, as a test sees it: from an exported file, or linked to a widget in the test's own process."""
+
+import base64
+import gzip
+import json
+
+import msgspec
+from playwright.sync_api import expect
+
+from explorer import ExplorerError
+from explorer.graph.messages import Request
+from explorer.widget.base import script
+
+# `kernel.busy` holds answers back until `kernel.free()`, as a running cell does.
+MOUNT = """async ([script, packed, state]) => {
+    window.bundle = (await import(URL.createObjectURL(new Blob([script], {type: "text/javascript"})))).viewer;
+    if (!packed) return;
+    const held = [];
+    window.kernel = {
+        busy: false,
+        free: () => { kernel.busy = false; held.splice(0).forEach((go) => go()); },
+        async request(message) {
+            if (kernel.busy) await new Promise((go) => held.push(go));
+            const {reply, error} = JSON.parse(await askPython(message));
+            if (error) throw new Error(error);
+            return reply;
+        },
+    };
+    window.lifetime = new AbortController();
+    window.mountedAt = performance.now();
+    window.viewer = bundle.mount(document.querySelector("main"), {
+        snapshot: await bundle.unpack(packed), kernel, state, signal: lifetime.signal,
+        onState: (state) => { window.state = state; },
+    });
+}"""
+HOST = '<!doctype html><link rel="icon" href="data:,"><main style="width: 1200px"></main><div style="height: 200vh">'
+
+
+def packed_text(content):
+    """Packs any JSON as a snapshot is packed."""
+    return base64.b64encode(gzip.compress(json.dumps(content).encode())).decode()
+
+
+def load_bundle(page, folder, packed=None, state=None):
+    """Opens a page that scrolls, with the viewer's module as `bundle`, and mounts a packed snapshot if given one."""
+    (folder / "host.html").write_text(HOST)
+    page.goto((folder / "host.html").as_uri())
+    page.evaluate(MOUNT, [script("viewer.js"), packed, state])
+
+
+def serve(page, widget):
+    """Lets the page's `kernel` be answered by a widget, and gives the list that the requests are added to."""
+    asked = []
+
+    def answer(message):
+        asked.append(message)
+        try:
+            return msgspec.json.encode({"reply": widget._reply(msgspec.convert(message, Request))}).decode()
+        except ExplorerError as error:
+            return json.dumps({"error": str(error)})
+
+    page.expose_function("askPython", answer)
+    return asked
+
+
+class Screen:
+    def __init__(self, page, root=None):
+        self.page, self.root = page, root or page.locator("[data-explorer]")
+        self.inspector = self.root.get_by_label("Inspector", exact=True)
+        self.graph = self.root.get_by_role("application")
+        self.selected = self.root.locator("[data-node].tx-selected")
+        expect(self.root.locator("[data-node]").first).to_be_attached()
+
+    def box(self, key):
+        return self.root.locator(f"[data-node={json.dumps(key, ensure_ascii=False)}]")
+
+    def keys(self, selector=""):
+        return self.root.locator(f"[data-node]{selector}").evaluate_all("all => all.map((box) => box.dataset.node)")
+
+    def place(self, key):
+        """Where a box is on the screen, once the picture has come to rest."""
+        expect(self.graph).to_have_attribute("aria-busy", "false")
+        self.page.evaluate("Promise.allSettled(document.getAnimations().map((motion) => motion.finished))")
+        return self.box(key).locator("rect").first.bounding_box()
+
+    def in_view(self, key):
+        box, view = self.place(key), self.graph.bounding_box()
+        sides = (("x", "width"), ("y", "height"))
+        return all(view[at] <= box[at] and box[at] + box[size] <= view[at] + view[size] for at, size in sides)
+
+    def press(self, key, action):
+        self.box(key).locator(f"[data-action={action}]").click()
+
+    def go(self, query, key):
+        """Goes to the first match of a search, which must be the box `key`."""
+        search = self.root.get_by_role("searchbox")
+        search.fill(query)
+        self.root.get_by_role("treeitem").first.click()
+        self.expect_selected(key)
+        search.fill("")
+
+    def expect_selected(self, key):
+        expect(self.selected).to_have_attribute("data-node", key)
+
+    def section(self, title):
+        return self.inspector.get_by_role("region", name=title, exact=True)
+
+    def button(self, name):
+        return self.root.get_by_role("button", name=name, exact=True)
+
+    def tab(self, name):
+        self.root.get_by_role("tab", name=name).click()

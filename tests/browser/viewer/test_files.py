@@ -1,0 +1,85 @@
+"""A comparison's page, and pages whose data is damaged."""
+
+import re
+
+import pytest
+import torch
+from playwright.sync_api import expect
+from torch import nn
+
+import explorer
+from tests.browser.viewer.programs import Net
+from tests.browser.viewer.screen import Screen, load_bundle, packed_text
+
+
+def test_a_comparison_marks_differences_and_links_the_two_sides(page, open_file):
+    model, batch = Net(), torch.randint(11, (3, 5))
+    with explorer.trace() as before:
+        model(batch)
+    model.blocks.insert(0, nn.Tanh())
+    model.head = nn.Linear(8, 7)
+    with explorer.trace() as after:
+        model(batch)
+    open_file(explorer.compare(before, after))
+    left, right = (Screen(page, page.get_by_role("region", name=f"{side} trace")) for side in ("First", "Second"))
+    expect(right.box("model.blocks.0")).to_contain_text("added")
+    page.get_by_role("region", name="Differences").get_by_role("button", name="head").click()
+    for side, shape in [(left, "[3, 5, 11]"), (right, "[3, 5, 7]")]:
+        side.expect_selected("model.head")
+        expect(side.selected).to_contain_text("changed")
+        expect(side.section("Outputs")).to_contain_text(shape)
+    right.graph.press("Enter")
+    expect(left.box("model.head")).to_have_attribute("data-open", "true")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda packed: packed[: len(packed) // 2], "damaged"),
+        (lambda _: packed_text({"overview": {"root": {}}, "levels": []}), "view.overview.root.key"),
+    ],
+)
+def test_a_damaged_page_says_so(page, step_file, tmp_path, damage, cause):
+    text = re.sub(r'(?<=id="explorer-data">")[^"]+', lambda found: damage(found[0]), step_file.read_text("utf-8"))
+    (tmp_path / "damaged.html").write_text(text, "utf-8")
+    page.goto((tmp_path / "damaged.html").as_uri())
+    expect(page.get_by_role("alert")).to_contain_text(cause)
+
+
+def test_the_viewer_reads_what_python_saves(page, step, tmp_path):
+    step.save(tmp_path / "step.explorer.json")
+    load_bundle(page, tmp_path)
+    show = "async (text) => { bundle.mount(document.querySelector('main'), {snapshot: await bundle.readSaved(text)}); }"
+    page.evaluate(show, (tmp_path / "step.explorer.json").read_text("utf-8"))
+    Screen(page).go("blocks.3.up", "model.blocks.3.up")
+
+
+@pytest.fixture(scope="module")
+def large_page(tmp_path_factory):
+    """A page that opens on its upper levels, with the whole trace behind them."""
+    model, path = Net(blocks=200), tmp_path_factory.mktemp("large") / "large.html"
+    with explorer.trace() as step:
+        model(torch.randint(11, (3, 5))).sum().backward()
+    step.save(path)
+    return path, len(step.graph.ops)
+
+
+def test_a_large_page_reads_the_rest_of_itself_in_the_background(page, large_page):
+    path, ops = large_page
+    page.goto(path.as_uri())
+    screen = Screen(page)
+    screen.go("blocks.199.down", "model.blocks.199.down")
+    expect(screen.root).to_have_attribute("data-explorer", "saved")
+    screen.section("Outputs").get_by_role("button", name="Values").click()
+    expect(screen.section("Outputs")).to_contain_text("Loading a value needs the kernel")
+    screen.tab("Ops")
+    screen.button("id").click()
+    expect(screen.root.get_by_role("cell").first).to_have_text(str(ops - 1))
+
+
+def test_a_large_page_that_was_cut_short_still_shows_its_upper_levels(page, large_page, tmp_path):
+    (tmp_path / "cut.html").write_bytes(large_page[0].read_bytes()[:-5000])
+    page.goto((tmp_path / "cut.html").as_uri())
+    screen = Screen(page)
+    screen.root.get_by_role("searchbox").fill("blocks.199.down")
+    expect(screen.root.get_by_role("status")).to_contain_text("damaged")
