@@ -1,0 +1,111 @@
+"""Each notebook runs in a real kernel, and then one more cell checks what its text claims."""
+
+import textwrap
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from explorer.widget.base import MIME_TYPE
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+# On Linux, ru_maxrss would also count the test process that the kernel was forked from.
+FITS_BINDER = """
+import pathlib, re
+if (status := pathlib.Path("/proc/self/status")).exists():
+    assert int(re.search(r"VmHWM:\\s*(\\d+) kB", status.read_text())[1]) < 1_500_000
+"""
+
+CLAIMS = {
+    "tour": """
+        assert set(cut.findings()["cause"]) == {"detach"}
+        assert "Block \N{MULTIPLICATION SIGN}4" in step.summary()
+        assert inference.captures().set_index("name").loc["batch", "status"] == "rebound"
+        torch.testing.assert_close(hidden, inference.value("model.blocks.1.mlp.2")())
+    """,
+    "not-learning": """
+        assert 0.2 < accuracy["cut"] < 0.75 and accuracy["stale"] < 0.2 and accuracy["NaN"] < 0.2
+        assert all(accuracy[f"{bug}, mended"] > 0.9 for bug in ("cut", "stale", "NaN"))
+        names = [f"model.{name}" for name, _ in model.named_parameters()]
+        assert cut.findings()[["subject", "cause", "line"]].values.tolist() == [[n, "detach", 7] for n in names[:4]]
+        assert stale.findings()[["kind", "subject"]].values.tolist() == [["not_in_optimizer", n] for n in names]
+        (origin,) = nan.findings().itertuples()
+        assert (origin.kind, origin.line, nan.ops().loc[origin.op_id, "phase"]) == ("non_finite", 2, "backward")
+        assert "sqrt" in origin.message and loss.isfinite()
+        torch.testing.assert_close(mended(model(batch), target), penalised(model(batch), target))
+    """,
+    "memory": """
+        def held_by_autograd(net):
+            storages, weights = {}, {parameter.data_ptr() for parameter in net.parameters()}
+            def note(tensor):
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+                return tensor
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                F.cross_entropy(net(batch), target)
+            return sum(size for address, size in storages.items() if address not in weights)
+
+        assert abs(held_by_autograd(Reader()) / plain.saved_bytes - 1) < 0.01
+        assert abs(held_by_autograd(model) / predicted_bytes - 1) < 0.01
+        assert (lean.saved_bytes, lean.flops) == (predicted_bytes, predicted_flops)
+        assert same and lean.saved_bytes < plain.saved_bytes / 2 and plain.saved_bytes > 100 * weights
+        assert "recompute" in set(lean.ops()["phase"])
+        gelu = operands[operands["op"] == "aten.gelu.default"]
+        assert dict(zip(gelu["side"], gelu["needed"])) == {"input": True, "output": False}
+        large = savings[savings["bytes_freed"] > plain.saved_bytes / 10]
+        assert set(large["bytes_per_flop"].nlargest(4).index) == set(chosen.index)
+    """,
+    "shapes-70b": """
+        assert weights["numel"].sum() == sum(p.numel() for p in model.parameters()) == 70_553_706_496
+        assert all(p.is_meta and p.grad is None for p in model.parameters())
+        assert projected.shape == (64, 8192, 2 * HIDDEN)
+        assert "layers \N{MULTIPLICATION SIGN}80" in step.summary()
+        assert 1 < step.flops / rule_of_thumb < 1.1
+        # A checkpointed MLP frees four bfloat16 tensors of its hidden size.
+        assert totals.loc["model.layers.*.mlp", "bytes_freed"] == LAYERS * 4 * tokens.numel() * HIDDEN * 2
+        assert step.saved_bytes - totals.loc["model.layers.*", "bytes_freed"] < 8 * GiB
+    """,
+    "live-training": """
+        assert stuck_accuracy < 0.2 and healthy_accuracy > 0.9
+        assert stuck["grad_norm"].is_monotonic_increasing and stuck["update_ratio"].iloc[0] < 1e-6
+        assert healthy["update_ratio"].between(3e-4, 1e-2).all()
+        last = watch.history().groupby("name", sort=False)["grad_norm"].last()
+        assert all(abs(last[name] / p.grad.norm().item() - 1) < 1e-4 for name, p in net.named_parameters())
+        sizes = model.memory()[["parameter_bytes", "grad_bytes", "optimizer_bytes"]]
+        assert sizes.values.tolist() == [[sum(p.nbytes for p in net.parameters())] * 3]
+    """,
+    "files": """
+        assert accuracy > 0.85 and torch.equal(answers, net(images[unseen]).argmax(1))
+        assert list(exported.parameters()["name"]) == list(net.state_dict())
+        assert isinstance(exported.tensors().set_index("name").loc["images", "shape"][0], str)
+        has_softmax = [trace.ops()["op"].str.contains("softmax").any() for trace in (exported, scripted)]
+        assert has_softmax == [False, True] and run.flops > 0
+        assert "trust=True" in refusal
+        assert explorer.load(folder / "digits.explorer.json").ops().equals(exported.ops())
+    """,
+}
+VIEWERS = {
+    "tour": ["trace", "trace", "trace", "comparison", "model", "trace"],
+    "not-learning": ["trace"] * 3,
+    "memory": ["trace"] * 2,
+    "shapes-70b": ["trace"],
+    "live-training": ["model"] * 2,
+    "files": ["trace"] * 3,
+}
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_its_claims_hold(path, tmp_path, monkeypatch):
+    notebook = nbformat.read(path, 4)
+    assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs before committing."
+    notebook.cells.append(nbformat.v4.new_code_cell(FITS_BINDER + textwrap.dedent(CLAIMS[path.stem])))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    views = [output.data[MIME_TYPE] for output in outputs if MIME_TYPE in output.get("data", ())]
+    assert [view["header"]["kind"] for view in views] == VIEWERS[path.stem]
+    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+    meant_to_raise = sum("raises-exception" in cell.metadata.get("tags", ()) for cell in notebook.cells)
+    assert [output.ename for output in outputs if output.output_type == "error"] == ["RuntimeError"] * meant_to_raise
