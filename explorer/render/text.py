@@ -1,10 +1,11 @@
 """A trace as plain text: its headline, the first view as a tree with share bars, and its findings."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from explorer.analysis.view import View
-from explorer.analysis.view.wording import bytes_text, clip, count_text, plural, seconds_text
+from explorer.analysis.view.wording import bytes_text, clip, count_text, parameters_text, plural, seconds_text, short_op
 from explorer.graph.meta import shape_text
 from explorer.graph.view import Node, Notice
 
@@ -19,7 +20,7 @@ def headline(view: View, separator: str = "  ") -> str:
     parts = [
         root.label,
         plural(root.ops, "op"),
-        root.parameters and f"{count_text(root.parameters)} parameters",
+        root.parameters and f"{parameters_text(root.parameters)} parameters",
         root.flops and f"{count_text(root.flops)} FLOPs",
         root.saved_bytes and f"{bytes_text(root.saved_bytes)} saved for backward",
         root.seconds and seconds_text(root.seconds),
@@ -31,8 +32,11 @@ def summary(view: View) -> str:
     """The whole summary. A repeat's row covers all its members, and the rows under it show the first."""
     graph, overview = view.graph, view.overview()
     lines = [headline(view), *_table(view)] if graph.ops else [f"{graph.name}: no tensor work was recorded."]
-    if unknown := sum(op.flops is None for op in graph.ops):
-        lines.append(f"FLOPs are unknown for {plural(unknown, 'op')} of {len(graph.ops):,}.")
+    if unknown := Counter(short_op(op.name) for op in graph.ops if op.flops is None):
+        commonest = ", ".join(name for name, _ in unknown.most_common(3))
+        lines.append(
+            f"FLOPs are unknown for {plural(unknown.total(), 'op')} of {len(graph.ops):,}, such as {commonest}."
+        )
     lines += map(_finding, overview.notices[:_MAX_NOTICES])
     if len(overview.notices) > _MAX_NOTICES:
         lines.append(f"`findings()` lists these and {len(overview.notices) - _MAX_NOTICES:,} more.")
@@ -89,7 +93,7 @@ def _output(view: View, node: Node) -> str:
 def _amounts(node: Node) -> list[str]:
     return [
         f"{node.ops:,}" if node.ops else "",
-        count_text(node.parameters) if node.parameters else "",
+        parameters_text(node.parameters) if node.parameters else "",
         count_text(node.flops) if node.flops else "",
         bytes_text(node.saved_bytes) if node.saved_bytes else "",
         seconds_text(node.seconds) if node.seconds else "",

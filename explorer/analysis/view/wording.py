@@ -39,8 +39,8 @@ def short_op(name: str) -> str:
 def bytes_text(count: float) -> str:
     """A size in binary units.
 
-    >>> bytes_text(512), bytes_text(37.2 * 2**20)
-    ('512 B', '37.2 MiB')
+    >>> bytes_text(512), bytes_text(37.2 * 2**20), bytes_text(1002 * 2**20)
+    ('512 B', '37.2 MiB', '0.979 GiB')
     """
     return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
@@ -54,6 +54,15 @@ def count_text(count: float) -> str:
     return _scaled(count, 1000, ("", "K", "M", "G", "T", "P")).rstrip()
 
 
+def parameters_text(count: int) -> str:
+    """A model's size, which people give in billions.
+
+    >>> parameters_text(70_600_000_000)
+    '70.6 B'
+    """
+    return count_text(count).replace("G", "B")
+
+
 def seconds_text(seconds: float) -> str:
     """A duration to three digits.
 
@@ -65,7 +74,7 @@ def seconds_text(seconds: float) -> str:
 
 def _scaled(amount: float, step: int, units: tuple[str, ...]) -> str:
     power = 0
-    while round(amount) >= step and power < len(units) - 1:
+    while round(amount) >= 1000 and power < len(units) - 1:
         amount /= step
         power += 1
     return f"{amount:.3g} {units[power]}" if amount < 100 else f"{amount:,.0f} {units[power]}"
