@@ -11,6 +11,7 @@ from pathlib import Path
 from explorer.api import options
 from explorer.api.exclusions import exclusion_table
 from explorer.api.recording import load
+from explorer.binder import folder, link
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.runtime import distributed
 from explorer.runtime.launching import Script
@@ -66,8 +67,13 @@ def _parser() -> argparse.ArgumentParser:
         writing.add_argument("--no-source", dest="source", action="store_false", help="leave source text out")
     exclusions = commands.add_parser("exclusions", help="print what the gradient of each of torch's operators needs")
     exclusions.add_argument("--format", choices=("csv", "json"), default="csv")
+    binder = commands.add_parser("binder", help="write a folder that Binder can launch, from your own notebooks")
+    binder.add_argument("notebooks", nargs="+", metavar="NOTEBOOK", type=_path, help="the first one opens at launch")
+    binder.add_argument("-o", "--output", required=True, metavar="DIR", type=_path, help="the folder to write into")
+    binder.add_argument("--force", action="store_true", help="replace files that are there already and differ")
 
-    for subparser, command in ((run, _run), (show, _show), (export, _export), (exclusions, _exclusions)):
+    actions = {run: _run, show: _show, export: _export, exclusions: _exclusions, binder: _binder}
+    for subparser, command in actions.items():
         subparser.set_defaults(command=command)
     return parser
 
@@ -122,14 +128,31 @@ def _exclusions(args: argparse.Namespace) -> int:
     return 0
 
 
+def _binder(args: argparse.Namespace) -> int:
+    for note in folder.write(args.notebooks, args.output, force=args.force):
+        _say(note)
+    try:
+        launch = link.launch_link(args.output, args.notebooks[0].name)
+    except ExplorerError as missing:
+        _say(f"wrote {args.output}. {missing}, and run this again for the launch link.")
+    else:
+        _say(f"wrote {args.output}. Commit and push it to make this link work.")
+        print(launch, link.badge(launch), sep="\n")
+    return 0
+
+
 def _as_text(cell: object) -> object:
     """Keep a spreadsheet from taking a cell for a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
+def _path(name: str) -> Path:
+    return Path(os.path.expanduser(name))
+
+
 def _writable(name: str) -> Path:
     """The output's path, checked before a long run and fixed before the script can change folder."""
-    path = Path(name).expanduser().absolute()
+    path = _path(name).absolute()
     if not path.name.lower().endswith(_SUFFIXES):
         raise ExplorerValueError(f"Cannot tell what to write to {name}. End it in one of {', '.join(_SUFFIXES)}.")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
