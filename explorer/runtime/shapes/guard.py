@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils.data import get_worker_info
 
 from explorer.graph.errors import ExplorerError
 from explorer.graph.meta import MetaInfo
@@ -53,7 +54,7 @@ class Guard(TorchFunctionMode):
     def __init__(self, fakes: Fakes) -> None:
         super().__init__()
         self.fakes = fakes
-        self._imports = _imports()
+        self._imports, self._worker = _imports(), get_worker_info()
         self._own: set[Any] = set()  # the storages of real tensors that were made meanwhile
         self._special = {
             Tensor.data.__get__: lambda tensor: tensor.data,  # the recorder tells `.data` by the running instruction
@@ -82,6 +83,8 @@ class Guard(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # `torch.cond` compiles its branches, and this method with them
             return func(*args, **kwargs)
+        if get_worker_info() is not self._worker:
+            raise ExplorerError("A worker process cannot hand over tensors without data. Load with num_workers=0.")
         tensors = tensors_in((args, kwargs))
         if tensors and is_lazy(tensors[0]):
             return self._lazy(func, args, kwargs)

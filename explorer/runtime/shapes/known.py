@@ -55,7 +55,8 @@ class Known:
         outputs, written = tensors_in(result), []
         if operator.writes:
             bound = operator.bind(args, kwargs)
-            written = [tensor for name in operator.written_arguments(bound) for tensor in tensors_in(bound.get(name))]
+            names = operator.written_arguments(bound) - {"found_inf"}  # a GradScaler's gradients count as finite
+            written = [tensor for name in names for tensor in tensors_in(bound.get(name))]
         limit = LIMIT if not operator.random else int(self._draws)
         is_pure = operator.func.namespace == "aten" and not operator.uninitialised
         if is_pure and self._has(tensors_in((args, kwargs))) and all(_is_small(t, limit) for t in outputs + written):

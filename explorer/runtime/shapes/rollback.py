@@ -37,6 +37,7 @@ _STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 _CONTAINERS = frozenset({dict, collections.OrderedDict, set, list})
 _REWINDABLE = (type(iter([])), type(iter(())), type(iter(range(0))))
 _BY_TEXT = frozenset({"get_ipython", "eval", "exec", "globals", "locals", "vars"})  # they reach any variable
+_MOST_TWINS = 4096  # for one container; the samples of a larger one get theirs when they are used
 _LARGEST_COPY = 2**24  # bytes of a NumPy array; a larger one is made read-only instead
 
 
@@ -68,6 +69,10 @@ class Rollback:
         """Look after a namespace's bindings, and all that these names lead to."""
         self._variables(namespace, set(names), self._everything)
         self._drain()
+
+    def has(self, owner: Any) -> bool:
+        """Whether an object will be put back."""
+        return (id(owner), True) in self._seen
 
     def restore(self) -> None:
         """Put everything back."""
@@ -120,8 +125,10 @@ class Rollback:
         if set(map(type, before)) <= _ATOMS:
             return
         after = list(before)
+        is_data_set = len(before) > _MOST_TWINS
         for index in chosen(before) if chosen else range(len(before)):
-            after[index] = self._swap(before[index], kept)
+            if not (is_data_set and _is_sample(before[index])):
+                after[index] = self._swap(before[index], kept)
         if not same(before, after):
             holder.write(after)
 
@@ -220,6 +227,10 @@ def _put_back_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> N
 def _clear_if_filled(cached: Any, misses: int) -> None:
     if cached.cache_info().misses != misses:
         cached.cache_clear()
+
+
+def _is_sample(part: Any) -> bool:
+    return all(map(_is_sample, part)) if type(part) is tuple else type(part) is torch.Tensor or type(part) in _ATOMS
 
 
 def _is_one_way(cls: type) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 from torch.jit._fuser import optimized_execution
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -57,7 +58,8 @@ class Sandbox:
             for name in _LOGGERS:
                 logging.getLogger(name).addFilter(self._is_elsewhere)
                 stack.callback(logging.getLogger(name).removeFilter, self._is_elsewhere)
-            stack.enter_context(register_optimizer_step_pre_hook(self._stepping))
+            stack.enter_context(register_optimizer_step_pre_hook(self._met))
+            stack.enter_context(register_module_forward_pre_hook(self._met))
             stack.enter_context(optimized_execution(False))  # or TorchScript would tune itself to this run
             stack.enter_context(self._saving_refused())
             stack.enter_context(self._fakes.mode)
@@ -90,10 +92,10 @@ class Sandbox:
     def _is_elsewhere(self, record: object = None) -> bool:
         return threading.get_ident() != self._thread
 
-    def _stepping(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        """An optimizer may have been found in a way that no walk follows, as through a weak reference."""
-        if not self._is_elsewhere():
-            self.adopt(optimizer)
+    def _met(self, owner: Any, *arguments: Any) -> None:
+        """A module or optimizer may have been loaded meanwhile, or found in a way that no walk follows."""
+        if not (torch.compiler.is_compiling() or self._is_elsewhere() or self._rollback.has(owner)):
+            self.adopt(owner)
 
     def _twin(self, tensor: torch.Tensor) -> Any:
         if is_lazy(tensor):

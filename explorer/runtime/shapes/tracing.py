@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch.nn.modules.module import register_module_forward_pre_hook, register_module_module_registration_hook
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from explorer.graph.errors import ExplorerValueError
 from explorer.graph.meta import MetaInfo
@@ -137,8 +137,7 @@ def _modules_held() -> Iterator[None]:
     held: dict[int, torch.nn.Module] = {}
 
     def hold(module: torch.nn.Module, *details: Any) -> None:
-        if not torch.compiler.is_compiling():
-            held[id(module)] = module
+        held[id(module)] = module
 
-    with register_module_forward_pre_hook(hold), register_module_module_registration_hook(hold):
+    with register_module_module_registration_hook(hold):
         yield

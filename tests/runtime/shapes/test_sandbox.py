@@ -3,6 +3,7 @@
 import collections
 import functools
 import gc
+import multiprocessing
 import random
 import weakref
 
@@ -88,7 +89,7 @@ def test_stops_before_a_write_that_it_could_not_undo():
     with pytest.raises(ExplorerError, match=r"Stopped before writing to the gradient of a real float32\[3\]"):
         trace_meta(lambda: Double.apply(hidden()).sum().backward())
     with pytest.raises(ExplorerError, match="Stopped before giving a real lazy module"):
-        trace_meta(lambda: hidden_lazy()(torch.ones(4)))
+        trace_meta(lambda: hidden_lazy().initialize_parameters(torch.ones(4)))
     with pytest.raises(ExplorerError, match="Stopped before advancing an iterator"):
         trace_meta(lambda: next(batches))
     assert (real.grad, lazy.has_uninitialized_params(), next(batches)) == (None, True, 0)
@@ -111,6 +112,37 @@ def test_a_hidden_optimizer_gets_no_state():
     hidden = weakref.ref(optimizer)
     trace_meta(lambda: (weight.sum().backward(), hidden().step()))
     assert not optimizer.state and optimizer.param_groups[0]["params"][0] is weight
+
+
+def test_a_hidden_module_is_named_and_left_alone():
+    model = nn.Sequential(nn.LazyLinear(2), nn.BatchNorm1d(2))
+    hidden = weakref.ref(model)
+    trace = check(trace_meta(lambda: hidden()(torch.ones(3, 4)).sum().backward()))
+    assert "no_gradient" not in set(trace.findings()["kind"]) and len(trace.parameters()) == 4
+    assert model[0].has_uninitialized_params() and model[1].num_batches_tracked == 0
+
+
+def test_a_scaled_step_is_taken():
+    model, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def step():
+        scaler.scale(model(torch.ones(4)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert "optimizer" in set(check(trace_meta(step)).ops()["phase"])
+    step()
+
+
+def test_data_sets():
+    samples = [(torch.ones(2), label) for label in range(5000)]
+    earlier = DataLoader(samples, 2, num_workers=1)
+    check(trace_meta(lambda: (samples[7][0].add_(1), next(iter(earlier)))))
+    assert samples[7][0].tolist() == [1, 1] and earlier.num_workers == 1
+    if multiprocessing.get_start_method() == "fork":
+        with pytest.raises(ExplorerError, match="num_workers=0"):
+            trace_meta(lambda: list(DataLoader(samples[:2], num_workers=1)))
 
 
 def test_python_objects_are_put_back():
