@@ -198,6 +198,14 @@ class Assembly:
         """No hook hears `module.forward(x)`, so such a call's inputs and outputs are what crosses its border."""
         tree, ops, values = self._tree, self._ops, inventory.values
         unheard = {call for mark, call in tree.boxes.items() if mark.code.kind != "module"}
+        # Nor does ours hear what a module's own forward hook, which runs later, returns in place of the output.
+        hooked = {
+            call: returned
+            for returned in self._recorder.returns
+            if returned.moment < len(ops)
+            and (call := tree.boxes.get(returned.mark)) in tree.chain(ops[returned.moment].call)
+        }
+        unheard |= hooked.keys()
         if not unheard:
             return
         inside: dict[int, list[int]] = defaultdict(list)
@@ -210,6 +218,12 @@ class Assembly:
         for returned in self._recorder.returns:
             last_use |= {value: max(returned.moment - 1, last_use.get(value, 0)) for value in returned.outputs}
         for call, members in inside.items():
+            if call in hooked:
+                later = [value for index in members if index >= hooked[call].moment for value in ops[index].outputs]
+                outputs = [value for value in hooked[call].outputs if last_use.get(value, 0) > members[-1]]
+                outputs = outputs or [value for value in later if last_use.get(value, 0) > members[-1]]
+                tree.calls[call] = replace(tree.calls[call], outputs=tuple(outputs) or hooked[call].outputs)
+                continue
             made = dict.fromkeys(value for index in members for value in ops[index].outputs)
             used = dict.fromkeys(value for index in members for value in ops[index].inputs)
             inputs = [value for value in used if value not in made and values[value].role in ("input", "activation")]

@@ -227,7 +227,8 @@ class CallTree:
                 self._turns[caller.call, module] += 1
             return f"{around}.{names[(self._turns[caller.call, module] - 1) % len(names)]}"
         if module.path[1] == "unnamed" and around:
-            return f"{around}.<{module.type}>"
+            written = self._expression(*caller.naming)[1] if caller.naming else None
+            return f"{around}.<{(written or module.type).rpartition('.')[2]}>"
         return text_of(module.path)
 
     def _below(self, module: Owner) -> dict[Owner, list[str]]:

@@ -11,6 +11,8 @@ MIB = 2**20
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
     """A detached copy, with the same strides where that costs little: kernels are chosen by them."""
     device = tensor.device if device is None or tensor.is_meta else torch.device(device)
+    if tensor._is_zerotensor():  # it has no memory to read
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
     with torch.no_grad():
         if type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested:
             span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

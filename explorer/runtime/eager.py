@@ -21,8 +21,8 @@ _HOOK_WARNING = (
 class Stance:
     """Stands in for the compiler's stance, and notes whether anything asked for it.
 
-    Operators such as `torch.cond` compile their branches themselves, and differentiate wrongly if they cannot. They
-    get the stance that was in force before.
+    Operators such as `torch.cond` compile their branches themselves, and differentiate wrongly if they cannot. They,
+    and `torch.export`, get the stance that was in force before.
     """
 
     skip_guard_eval_unsafe = False
@@ -39,7 +39,7 @@ class Stance:
         while frame is not None and "_dynamo" in frame.f_code.co_filename:
             frame = frame.f_back
         caller = frame.f_globals.get("__name__", "") if frame else ""
-        if caller.startswith(("torch._higher_order_ops", "torch.nn.attention")):
+        if caller.startswith(("torch._higher_order_ops", "torch.nn.attention", "torch.export", "torch._export")):
             return str(self.before.stance)
         self.asked = self.asked or sys._getframe(2).f_code.co_name == "compile_wrapper"
         return "force_eager"

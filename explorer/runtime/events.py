@@ -12,6 +12,7 @@ from explorer.runtime.names import Owner
 from explorer.runtime.operators import Operator
 
 NodeKey = tuple[int, str]  # an autograd node. Each thread counts its own, so the name tells more of them apart
+EXPORTED = "an array"  # what Python read, where that was a whole tensor through NumPy
 
 
 class Extra(msgspec.Struct, gc=False):

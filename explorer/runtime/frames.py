@@ -15,7 +15,7 @@ import msgspec
 import torch
 from torch.utils import checkpoint
 
-from explorer.runtime.source import Origin, origin_of, source_of
+from explorer.runtime.source import PACKAGE, Origin, origin_of, source_of
 
 Kind = Literal["plain", "module", "function", "backward", "engine", "checkpoint", "recompute", "root"]
 
@@ -39,6 +39,7 @@ LANDMARKS: dict[CodeType, Kind] = {
     _nested(checkpoint._checkpoint_without_reentrant_generator, "recompute_fn"): "recompute",
 }
 _SKIPPED = frozenset({id(torch.nn.Module._call_impl.__code__), id(_nested(torch.nn.Module._call_impl, "inner"))})
+_OURS = PACKAGE + "runtime"
 
 
 class Code(msgspec.Struct, gc=False, eq=False):
@@ -65,6 +66,13 @@ class Mark(msgspec.Struct, gc=False, eq=False):
     def __call__(self, frame: FrameType, event: str, argument: object) -> None:
         if self.tracer is not None:
             self.tracer = self.tracer(frame, event, argument) or self.tracer
+
+
+def marks(mark: Mark | None) -> Iterator[Mark]:
+    """A mark and those above it."""
+    while mark is not None:
+        yield mark
+        mark = mark.parent
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -120,7 +128,7 @@ class Stack:
             if id(frame) in roots:
                 mark, at = roots[id(frame)][1], frame.f_lasti
                 break
-            if id(frame.f_code) not in _SKIPPED:
+            if id(frame.f_code) not in _SKIPPED and not frame.f_code.co_filename.startswith(_OURS):
                 fresh.append(frame)
             frame = frame.f_back
         while fresh:

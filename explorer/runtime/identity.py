@@ -4,12 +4,14 @@ Any weak reference to a tensor breaks `torch.utils.swap_tensors`, and addresses 
 known by its address together with its geometry and a weak reference to its storage.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
+from torch._subclasses import FakeTensor
 
 from explorer.graph.model import Dim, Shape
 from explorer.runtime.arguments import PLAIN_TENSORS
@@ -110,7 +112,7 @@ def _size(size: int | torch.SymInt) -> Dim:
 def inspect(tensor: Tensor) -> tuple[Any, Geometry]:
     """A tensor's storage and geometry."""
     cls = type(tensor)
-    if cls in PLAIN_TENSORS:
+    if cls in PLAIN_TENSORS or (cls is FakeTensor and not tensor._has_symbolic_sizes_strides):
         try:
             return tensor.untyped_storage(), (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
         except RuntimeError:  # sparse, mkldnn and nested tensors refuse one of these
@@ -120,7 +122,7 @@ def inspect(tensor: Tensor) -> tuple[Any, Geometry]:
         dense = tensor.layout == torch.strided and not tensor.is_nested and None not in shape
         strides = tuple(_size(stride) for stride in tensor.stride()) if dense else None
         geometry = (shape, strides, _size(tensor.storage_offset()) if dense else None, tensor.dtype)
-        ordinary = cls in PLAIN_TENSORS or cls is torch._subclasses.FakeTensor
+        ordinary = cls in PLAIN_TENSORS or cls is FakeTensor
         if dense and ordinary:
             return storage_of(tensor), geometry
         layout = "nested" if tensor.is_nested and tensor.layout == torch.strided else str(tensor.layout)[6:]
@@ -154,6 +156,7 @@ class Identities:
             if version.geometry != geometry:
                 return self._add(tensor, block, geometry, block.writer, version)
             self.known[tensor._cdata] = version
+            version.counter = sys.maxsize  # the two objects count their versions apart
         return self.caught_up(tensor, version) if version.writes != version.block.writes else version
 
     def caught_up(self, tensor: Tensor, version: Version) -> Version:

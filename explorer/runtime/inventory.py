@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from explorer.graph.model import Capture, Op, Role, State, Value
-from explorer.runtime.closing import Ending, Member
+from explorer.runtime.closing import Ending
 from explorer.runtime.identity import Geometry, Unusual, Version
 from explorer.runtime.paths import Path, root_of, text_of
 from explorer.runtime.recorder import Recorder
+from explorer.runtime.weights import Weight
 
 _LONGEST = 200
 
@@ -34,9 +35,10 @@ class Inventory:
         self._defined_in = recorder.names.scope.defined_in
 
         self.captures = (*self._tensor_captures(), *self._python_captures())
-        for member in ending.members.values():
+        weights = recorder.weights
+        for member in (*weights.replaced, *weights.by_address.values()):
             self._label(member.version, text_of(member.paths[0]), member.role)
-        for path, value in ending.optimizer_state:
+        for path, value in weights.optimizer_state:
             self._label(self._versions[value], text_of(path), "optimizer_state")
             self.owner_of[self._versions[value].block.id] = text_of(_state_key(path))
         gradients = self._gradients()
@@ -48,7 +50,8 @@ class Inventory:
         for index, record in enumerate(self.values):
             if record.role in ("parameter", "buffer"):
                 named[record.name].append(index)
-        self.states = tuple(_state(member, named, gradients) for member in ending.members.values())
+        states = (_state(each, named, gradients, weights.in_optimizer(at)) for at, each in weights.by_address.items())
+        self.states = tuple({state.name: state for state in states}.values())  # of models with one name, the last
         for state in self.states:
             for index in state.values if state.role == "parameter" else ():
                 self.owner_of[self._versions[index].block.id] = state.name
@@ -73,6 +76,9 @@ class Inventory:
                 name = f"<{kind} {counts[kind]}>"
             else:
                 name, root = text_of(arrival.path), root_of(arrival.path)
+                counts[name] += 1
+                if counts[name] > 1 and arrival.role == "input":  # the name moved on to another tensor
+                    name = f"{name} #{counts[name]}"
                 if id(root) not in defined_in:
                     defined_in[id(root)] = self._defined_in(root)
                 where = defined_in[id(root)]
@@ -102,8 +108,10 @@ class Inventory:
                     last[label[0]] = value = event.outputs[0]
                     self._labels[value] = f"{label[0]}.grad", "gradient"
                     self.owner_of[self._versions[value].block.id] = label[0]
-        for address, value in self._recorder.gradients.items():
-            if (member := self._ending.members.get(address)) and (name := text_of(member.paths[0])) not in last:
+        for address, value in self._recorder.weights.gradients.items():
+            if (member := self._recorder.weights.by_address.get(address)) and (
+                name := text_of(member.paths[0])
+            ) not in last:
                 last[name] = value
                 self._labels[value] = f"{name}.grad", "gradient"
                 self.owner_of[self._versions[value].block.id] = name
@@ -147,7 +155,9 @@ def _state_key(path: Path) -> Path:
     return path[2]  # type: ignore[no-any-return]
 
 
-def _state(member: Member, named: dict[str | None, list[int]], gradients: dict[str, int]) -> State:
+def _state(
+    member: Weight, named: dict[str | None, list[int]], gradients: dict[str, int], in_optimizer: bool | None
+) -> State:
     name, *others = dict.fromkeys(map(text_of, member.paths))
     shape, _, nbytes, _ = _describe(member.geometry) if member.geometry else (None,) * 4
     parent, step, _ = member.paths[0]
@@ -164,5 +174,5 @@ def _state(member: Member, named: dict[str | None, list[int]], gradients: dict[s
         tuple(others),
         tuple(named.get(name, ())),
         gradients.get(name),
-        member.in_optimizer,
+        in_optimizer if member.role == "parameter" else None,
     )

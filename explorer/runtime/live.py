@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from types import CodeType
 from typing import Any, Literal
 
 import torch
@@ -13,16 +14,18 @@ from explorer.graph.model import Stats, Status
 from explorer.runtime import statistics
 from explorer.runtime.assembly import Assembly
 from explorer.runtime.copies import MIB, copy_of
+from explorer.runtime.events import EXPORTED, Event
 from explorer.runtime.identity import Version, shape_of
 from explorer.runtime.lazy import LazyTensor
 from explorer.runtime.outside import BY_VALUE_BUDGET
 from explorer.runtime.paths import root_of
+from explorer.runtime.reads import use_of
 from explorer.runtime.replay import Plan, private_copies, same_shapes, where
 from explorer.runtime.session import Session
 from explorer.runtime.staleness import Lookup
 
 Provenance = Literal["kept", "recomputed", "current"]
-_CHANGES = {"mutated": "has been written to", "rebound": "now names another tensor", "gone": "no longer exists"}
+_CHANGES = {"mutated": "has been written to", "rebound": "has been bound to another tensor", "gone": "has been deleted"}
 
 
 class Live:
@@ -40,6 +43,7 @@ class Live:
         extras = [(op, event.extra) for op, event in enumerate(recorder.events) if event.extra]
         self._random = {op: extra.random for op, extra in extras if extra.random}
         self._reads = {op: extra.read for op, extra in extras if extra.read is not None}
+        self._readers = {op: _reader(recorder.events[op]) for op in self._reads}
         self._structures = ending.structures
         self._roots = [root_of(path)[2] for path, _ in ending.variables]
 
@@ -93,8 +97,8 @@ class Live:
         targets = [value for _, value in graph.variables]
         targets += [leaf.id for _, leaves in self._structures.values() for leaf in leaves if type(leaf) is Version]
         plan = Plan(graph, self._recipes, targets)
-        if check:
-            plan = Plan(graph, self._recipes, targets, self._decisions(max(plan.ops, default=-1)))
+        decisions = self._decisions(plan) if check else []
+        plan = Plan(graph, self._recipes, targets, decisions) if decisions else plan
         leaves, changed = {}, bool(given)
         for leaf in plan.leaves:
             arrival = self._arrivals[leaf]
@@ -107,13 +111,25 @@ class Live:
                 raise ExplorerError(f"`{name}` no longer exists. Give a replacement: replay({{{name!r}: ...}}).")
             leaves[leaf] = self._checked(leaf, lookup.current(arrival))
             changed = changed or status != "same"
-        for gap in graph.gaps if changed and check else ():
-            if gap.value in leaves and gap.value not in given:
+        if changed and check:
+            self._refuse_gaps(leaves.keys() - given.keys(), decisions)
+        return self._variables(self._run(plan, leaves, check=check))
+
+    def _refuse_gaps(self, leaves: set[int], decisions: list[int]) -> None:
+        """What happened outside torch cannot follow changed captures."""
+        graph = self.graph
+        for gap in graph.gaps:
+            if gap.value in leaves:
                 raise ExplorerError(
                     f"{where(graph, graph.ops[gap.op])} reads `{graph.values[gap.value].name}`, which came through a "
                     f"gap ({gap.cause}) and would not follow the new captures. check=False uses its recorded value."
                 )
-        return self._variables(self._run(plan, leaves, check=check))
+        for index in decisions:
+            if self._reads[index] is EXPORTED:
+                raise ExplorerError(
+                    f"{where(graph, graph.ops[index])} hands a tensor to NumPy, whose work cannot be run again with "
+                    "the new captures. check=False accepts the recorded path."
+                )
 
     def _lookup(self) -> Lookup:
         return Lookup(self._scope, self._serial, self._fused_steps)
@@ -176,23 +192,29 @@ class Live:
             return moved.new_empty_strided(value.shape, value.strides).copy_(moved)
         return moved
 
-    def _decisions(self, last: int) -> list[int]:
-        """The operators by which Python read a value that may have steered the code up to operator `last`."""
-        decisions = []
-        for index, read in self._reads.items():
-            op = self.graph.ops[index]
-            printed = op.site is not None and self.graph.sites[op.site].text.startswith("print(")
-            # A test can still choose among tensors that exist already.
-            if (index < last or (type(read) is bool and op.phase == "forward")) and not printed:
-                decisions.append(index)
-        return decisions
+    def _decisions(self, plan: Plan) -> list[int]:
+        """The operators by which Python read a value that may have steered the code to the plan's results."""
+        ops, scope = self.graph.ops, self._scope
+        last, phases = max(plan.ops, default=-1), {ops[index].phase for index in plan.ops} | {"forward"}
+        uses = {}
+        for code, instruction in set(self._readers.values()):
+            own = code is scope.code
+            uses[code, instruction] = use_of(code, instruction, self._roots if own else (), scope.line if own else 0)
+        return [
+            index
+            for index, reader in self._readers.items()
+            if ops[index].phase in phases
+            and (uses[reader] == "decides" or (uses[reader] == "unknown" and index < last))
+        ]
 
     def _run(self, plan: Plan, leaves: dict[int, torch.Tensor], *, check: bool) -> dict[int, torch.Tensor]:
         graph = self.graph
 
         def compare(index: int, result: Any) -> None:
             op, then = graph.ops[index], self._reads.get(index)
-            if check and then is not None and result != then and (result == result or then == then):  # NaN is NaN
+            if (
+                check and then not in (None, EXPORTED) and result != then and (result == result or then == then)
+            ):  # NaN is NaN
                 problem = f"gave Python {then!r} when traced and {result!r} now"
             elif check and not same_shapes(graph, op, result):
                 problem = "gives another shape than when traced"
@@ -233,6 +255,14 @@ class Live:
                 filled = [tensors[leaf.id] if type(leaf) is Version else leaf for leaf in leaves]
                 variables[root] = pytree.tree_unflatten(filled, spec)
         return variables
+
+
+def _reader(event: Event) -> tuple[CodeType, int]:
+    """The innermost instruction outside torch that led to an operator."""
+    mark, instruction = event.mark, event.instruction
+    while mark.parent is not None and mark.code.origin in ("torch", "machinery"):
+        mark, instruction = mark.parent, mark.at
+    return mark.code.code, instruction
 
 
 def _agree(then: Stats, now: Stats) -> bool:

@@ -10,17 +10,12 @@ import torch
 from explorer.graph.model import Stats
 from explorer.runtime import statistics
 from explorer.runtime.copies import MIB, Copies
-from explorer.runtime.frames import Mark
+from explorer.runtime.frames import Mark, marks
 from explorer.runtime.identity import Version
 from explorer.runtime.names import Owner
-from explorer.runtime.owners import marks
 from explorer.runtime.paths import text_of
 
 KEEP_BUDGET = 4096 * MIB
-
-
-def _is_capturing(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class Statistics:
@@ -31,8 +26,7 @@ class Statistics:
 
     def measure(self, version: Version, tensor: torch.Tensor) -> None:
         """Reduce one version."""
-        if not _is_capturing(tensor):
-            self._reduced[version.id] = statistics.reduce(tensor)
+        self._reduced[version.id] = statistics.reduce(tensor)
 
     def collect(self) -> dict[int, Stats | None]:
         """The statistics by value id."""
@@ -56,7 +50,7 @@ class Keeper:
 
     def keep(self, version: Version, tensor: torch.Tensor) -> None:
         """Copy one version."""
-        if not _is_capturing(tensor):
+        if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             self.copies.keep(version.id, tensor)
 
     def _match(self, owner: Owner) -> bool:

@@ -16,7 +16,7 @@ import torch
 from explorer.graph.errors import ExplorerTypeError
 from explorer.graph.model import Role
 from explorer.runtime import search
-from explorer.runtime.frames import user_frames, variables_of
+from explorer.runtime.frames import Mark, marks, user_frames, variables_of
 from explorer.runtime.identity import storage_of
 from explorer.runtime.paths import Path, Scope, attributes_of, members_of, resolve, root_of
 from explorer.runtime.search import Found
@@ -34,8 +34,15 @@ class Owner(msgspec.Struct, gc=False, eq=False):
     path: Path
     type: str
     children: list[tuple[str, "Owner"]] | None = None  # None for an optimizer
+    late: bool = False  # first met after the recording began, so it may be gone before that ends
     ran: bool = False
     searched: bool = False  # its plain attributes have been looked at
+
+
+def module_around(mark: Mark | None) -> Owner | None:
+    """The innermost module that is running at `mark`."""
+    owners = (above.owner for above in marks(mark))
+    return next((owner for owner in owners if type(owner) is Owner and owner.children is not None), None)
 
 
 class Names:
@@ -45,7 +52,7 @@ class Names:
         self.owners: dict[int, Owner] = {}
         self._tensors: dict[int, tuple[Path, Role, weakref.ref[Any]]] = {}  # by the tensor's address
         self._given = given
-        self._searched_widely = False
+        self._begun = self._searched_widely = False
         self._nameless_at: set[tuple[int, int]] = set()
         self.move_to(frame)
 
@@ -64,6 +71,7 @@ class Names:
             if not self.index([((None, "given", (name, getter)), found)], VISITS):
                 raise ExplorerTypeError(f"captures[{name!r}] gave {type(found).__name__}, which holds no tensor.")
         self.index(self.variables(name for name, bound in self.mentioned.items() if not bound), VISITS)
+        self._begun = True
 
     def variables(self, names: Iterable[str] | None = None) -> list[Found]:
         """The scope's variables of these names, or all of them with IPython's output history last."""
@@ -174,7 +182,7 @@ class Names:
 
     def _register(self, owner: Any, path: Path) -> Owner:
         record = self.known(owner) or Owner(weakref.ref(owner), path, sys.intern(type(owner).__name__))
-        record.path = path
+        record.path, record.late = path, self._begun
         self.owners[id(owner)] = record
         if path[1] not in ("_modules", "unnamed"):
             self.scope.anchors[id(path)] = path, record.ref

@@ -51,6 +51,7 @@ class Operator:
         self.view = bool(getattr(func, "is_view", False)) or aten == "_unsafe_view"  # but `to` and such may copy
         self.detach = aten == "detach"
         self.constant = aten in ("lift_fresh", "lift_fresh_copy")
+        self.adopts_storage = aten == "set_" and "Storage" in self.name
         self.uninitialised = aten in _UNINITIALISED
         self.factory = aten.endswith("_like") or aten.startswith("new_")  # it reads only its input's shape
         self.training_flag = _RUNNING_STATISTICS.get(aten)

@@ -14,10 +14,9 @@ from explorer.graph.model import Gap, Role
 from explorer.runtime import autograd, search
 from explorer.runtime.copies import MIB, Copies
 from explorer.runtime.events import NodeKey
-from explorer.runtime.frames import Code, Mark
+from explorer.runtime.frames import Code, Mark, marks
 from explorer.runtime.identity import Identities, Version, counter_of, storage_of
-from explorer.runtime.names import VISITS, Names
-from explorer.runtime.owners import marks, module_around
+from explorer.runtime.names import VISITS, Names, module_around
 from explorer.runtime.paths import Path, root_of
 from explorer.runtime.source import source_of
 
@@ -146,7 +145,9 @@ class Outside:
         version = self._identities.outside(tensor, before)
         version.requires_grad = tensor.requires_grad
         version.counter = counter_of(tensor)
-        by_ref = path is not None and root_of(path)[1] != "unnamed"
+        # A variable that the code itself binds, such as a loop's, names a tensor only in passing.
+        passing = role == "input" and path is not None and path[0] is None and self._names.is_rebound(path)
+        by_ref = path is not None and root_of(path)[1] != "unnamed" and not passing
         if not by_ref:
             self.copies.keep(version.id, tensor)
         history = version.requires_grad and not tensor.is_leaf

@@ -1,6 +1,6 @@
 """What a new frame belongs to: a module, an autograd.Function, a checkpoint or an optimizer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -8,33 +8,25 @@ import torch
 
 from explorer.runtime.arguments import tensors_in
 from explorer.runtime.autograd import Application, next_sequence_nr
-from explorer.runtime.frames import Mark, variables_of
+from explorer.runtime.frames import Mark, marks, variables_of
 from explorer.runtime.identity import Version, untransformed
-from explorer.runtime.names import Names, Owner
+from explorer.runtime.names import Names, Owner, module_around
+from explorer.runtime.weights import Weights
 
 _ENTRIES = ("forward", "step", "zero_grad")
-
-
-def marks(mark: Mark | None) -> Iterator[Mark]:
-    """A mark and those above it."""
-    while mark is not None:
-        yield mark
-        mark = mark.parent
-
-
-def module_around(mark: Mark | None) -> Owner | None:
-    """The innermost module that is running at `mark`."""
-    owners = (above.owner for above in marks(mark))
-    return next((owner for owner in owners if type(owner) is Owner and owner.children is not None), None)
 
 
 class Owners:
     """Reads a frame's variables once, when it is first met."""
 
     def __init__(
-        self, names: Names, use: Callable[[torch.Tensor, Mark], Version], applications: dict[int, Application]
+        self,
+        names: Names,
+        weights: Weights,
+        use: Callable[[torch.Tensor, Mark], Version],
+        applications: dict[int, Application],
     ) -> None:
-        self._names, self._use, self._applications = names, use, applications
+        self._names, self._weights, self._use, self._applications = names, weights, use, applications
 
     def identify(self, mark: Mark, frame: FrameType) -> Owner | Application | tuple[int, ...] | None:
         """The owner of a method's or a landmark's frame. For the autograd engine, the values it starts from."""
@@ -57,10 +49,13 @@ class Owners:
             if code.kind != "module" and any(above.code.code.co_name == "__init__" for above in marks(mark)):
                 return None  # still being built, and not yet assigned to its name
             record = self._names.owner(owner, frame, module_around(parent))
-        if record is not None:
-            if record.children is not None and name == "zero_grad":
-                return None
-            record.ran = record.ran or name != "zero_grad"
+        if record is None or name == "zero_grad":
+            return None if record is None or record.children is not None else record
+        if record.late and not record.ran and record.children is not None:
+            around = module_around(parent)
+            if around is None or not around.late or record.path[1] != "_modules":  # else it was read as a part
+                self._weights.read_early(record)
+        record.ran = True
         return record
 
     def _application(self, mark: Mark, variables: dict[str, Any]) -> Application | None:

@@ -8,14 +8,15 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from explorer.graph.model import GradMode
 from explorer.runtime import autograd, distributed, randomness
 from explorer.runtime.arguments import PLAIN_TENSORS, hollow, tensors_in
 from explorer.runtime.autograd import Nodes, current_node, next_sequence_nr
-from explorer.runtime.events import Event, Return, Step
+from explorer.runtime.events import EXPORTED, Event, Return, Step
 from explorer.runtime.frames import Mark, Stack
 from explorer.runtime.identity import Identities, Version, counter_of, storage_of, untransformed
 from explorer.runtime.measures import Clock, Keeper, Statistics
@@ -25,12 +26,15 @@ from explorer.runtime.options import Options
 from explorer.runtime.outside import Outside
 from explorer.runtime.owners import Owners
 from explorer.runtime.sizes import nbytes
+from explorer.runtime.weights import Weights
 
 Tensor = torch.Tensor
 _NoTorchFunction = torch._C.DisableTorchFunction
 _has_torch_function = torch._C._has_torch_function
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
+_DEVICE = torch.ops.prim.device.default
+_ORDINARY = PLAIN_TENSORS | {FakeTensor}
 _READS = (bool, int, float, complex)
 
 
@@ -52,7 +56,6 @@ class Recorder(TorchDispatchMode):
         self.events: list[Event] = []
         self.returns: list[Return] = []
         self.steps: list[Step] = []
-        self.gradients: dict[int, int] = {}  # by their leaf's address
         self.faults: list[tuple[int, str]] = []
         self.raised: tuple[int, int] | None = None  # the last operator to raise, and its exception's id
         self.truncated = self.closed = False
@@ -60,7 +63,9 @@ class Recorder(TorchDispatchMode):
         self.nodes = Nodes(self.identities, self.events)
         self.names = Names(frame, options.captures)
         self.outside = Outside(self.identities, self.names, self.nodes.made_by)
-        self.stack = Stack(frame, Owners(self.names, self.use, self.nodes.applications).identify, self.outside.meet)
+        self.weights = Weights(self.identities, self.names)
+        owners = Owners(self.names, self.weights, self.use, self.nodes.applications)
+        self.stack = Stack(frame, owners.identify, self.outside.meet)
         self.statistics = Statistics() if options.stats else None
         self.keeper = Keeper(options.keep) if options.keep else None
         self.clock = Clock() if options.time else None
@@ -73,6 +78,8 @@ class Recorder(TorchDispatchMode):
             self.identities.on_new = self._measure
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
+            return args[0].fake_device  # autograd asks this twice for each operator
         operator = OPERATORS.get(id(func)) or describe(func)
         kwargs = kwargs or {}
         tensors: list[Tensor] = []
@@ -140,23 +147,14 @@ class Recorder(TorchDispatchMode):
         owner = self.names.known(optimizer) or self.names.owner(optimizer, frame, None)
         owner.ran = True
         self.steps.append(Step(mark, len(self.events), instruction, owner))
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                self.note_gradient(parameter)
-
-    def note_gradient(self, leaf: Tensor) -> None:
-        """Note a `.grad` that was made here, since it may have been assigned by hand."""
-        if leaf.is_leaf and leaf.grad is not None:
-            version = self.identities.find(leaf.grad)
-            if version is not None and version.producer is not None:
-                self.gradients[leaf._cdata] = version.id
+        self.weights.note_step(owner, optimizer)
 
     def module_returned(self, frame: FrameType, arguments: Any, output: Any) -> None:
         """Note what a module was given and what it gave back."""
         inputs, outputs = tensors_in(arguments), tensors_in(output)
         if torch._C._are_functorch_transforms_active():
             inputs, outputs = list(map(untransformed, inputs)), list(map(untransformed, outputs))
-        if not torch._C._len_torch_dispatch_stack():  # another thread, or the inside of an operator
+        if self not in _get_current_dispatch_mode_stack():  # another thread, or the inside of an operator
             if threading.get_ident() != self.stack.thread:
                 self.outside.made_in_thread(inputs, outputs)
             return
@@ -181,6 +179,7 @@ class Recorder(TorchDispatchMode):
             self.nodes.settle(op, tensors)
         elif isinstance(storage := storage_of(tensors[0]), torch.UntypedStorage) and not storage.resizable():
             self.outside.exported.append(self.events[op].outputs[0])  # that is how `.numpy()` leaves it
+            self.events[op].more().read = EXPORTED
 
     def _before(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], frame: FrameType | None
@@ -229,7 +228,7 @@ class Recorder(TorchDispatchMode):
     def _check_writes(self, operator: Operator, tensor: Tensor, version: Version) -> Version:
         """A new version if something unseen wrote an input: torch counted it, or it was empty and is being read."""
         then, now = version.counter, counter_of(tensor)
-        version.counter = now
+        version.counter = now if then is None or now is None else max(then, now)
         marked_dirty = version.producer is not None and self.events[version.producer].grad_mode == "function"
         counted = then is not None and now is not None and now > then and not marked_dirty
         filled = version.block.id in self._blank and not (operator.view or operator.factory or operator.writes)
@@ -242,10 +241,14 @@ class Recorder(TorchDispatchMode):
         """Note an operator's results."""
         event, versions = self.events[op], self.identities.versions
         operator = event.operator
-        if type(result) in PLAIN_TENSORS and not operator.writes:
+        if operator.adopts_storage:  # how files and other processes deliver data: it is met as what it is, when used
+            return
+        if type(result) in _ORDINARY and not operator.writes:
             version = self.identities.output(result, op)
-            # A view is given its base's counter only after we return.
-            version.counter = versions[event.inputs[0]].counter if operator.view else counter_of(result)
+            if not operator.view:
+                version.counter = counter_of(result)
+            elif not (event.extra and event.extra.internal):  # it is given its base's counter only after we return
+                version.counter = versions[event.inputs[0]].counter
             produced, event.outputs = [result], (version.id,)
         else:
             produced = self._outputs(op, args, kwargs, tensors, result)

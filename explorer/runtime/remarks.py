@@ -18,7 +18,8 @@ _GAPS = {
 def remarks(session: Session, graph: Graph) -> Iterator[Finding]:
     """What the reader should know about this recording."""
     yield from _limits(session, graph)
-    for gap in graph.gaps:
+    places = {(graph.ops[gap.op].site, gap.cause): gap for gap in reversed(graph.gaps)}  # a loop's are told once
+    for gap in sorted(places.values(), key=lambda gap: gap.op):
         op = graph.ops[gap.op]
         message = f"A tensor that `{graph.calls[op.call].name}` reads {_GAPS[gap.cause]}."
         yield _at(graph, gap.op, "unobserved", "info", message, graph.values[gap.value].name, gap.cause)

@@ -103,11 +103,12 @@ class Plan:
         value: Any = self.graph.values[index]
         earlier: Any = self.graph.values[value.previous]
         tensor = tensors[value.previous]
-        if (value.shape, value.strides, value.offset) == (earlier.shape, earlier.strides, earlier.offset):
+        if all(getattr(value, field) == getattr(earlier, field) for field in ("shape", "strides", "offset", "dtype")):
             return tensor
-        if value.dtype != earlier.dtype or value.strides is None or value.type != earlier.type:
+        if value.strides is None or value.type or earlier.type:
             raise ExplorerError(f"Tensor {index} was made from another without an operator, so it cannot be remade.")
-        return tensor.as_strided(value.shape, value.strides, tensor.storage_offset() + value.offset - earlier.offset)
+        remade = tensor.new_empty(0, dtype=getattr(torch, value.dtype))
+        return remade.set_(tensor.untyped_storage(), value.offset, value.shape, value.strides)
 
     def _run_op(
         self, index: int, inputs: list[torch.Tensor], random: tuple[torch.Generator, torch.Tensor] | None
@@ -120,7 +121,7 @@ class Plan:
         try:
             args, kwargs = split(fill(recipe.template, iter(inputs)), recipe.keywords)
         except LookupError as missing:
-            message = f"{where(self.graph, op)} took a {missing}, which a trace does not keep. Use --keep."
+            message = f"{where(self.graph, op)} took an argument that a trace does not keep ({missing}). Use --keep."
             raise ExplorerError(message) from None
         torch.set_default_dtype(recipe.default_dtype)
         with contextlib.ExitStack() as context:

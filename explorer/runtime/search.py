@@ -74,7 +74,7 @@ def _parts(owner: Any, deep: bool) -> Iterator[tuple[str, Any, Any]]:
         attributes = attributes_of(owner)
         if deep and is_users(attributes.get("__module__" if issubclass(cls, type) else "__name__")):
             yield from (("attribute", name, part) for name, part in list(attributes.items()) if name[:2] != "__")
-    elif str(vars(cls).get("__module__")).partition(".")[0] not in BARREN:
+    elif (home := str(vars(cls).get("__module__"))).partition(".")[0] not in BARREN or home == "explorer.api.model":
         yield from _instance_parts(owner, deep)
 
 

@@ -85,20 +85,28 @@ class Source:
     def statement(self, instruction: int) -> tuple[Site, str] | None:
         """The first line and the text of the innermost statement around an instruction."""
         if instruction not in self._statements:
-            line, _, column, _ = self._position(instruction)
-            found = None
+            line, found = self.position(instruction)[0], None
             if line is not None:
-                around = [
-                    node
-                    for node in _statements(tuple(self._lines))
-                    if (node.lineno, node.col_offset) <= (line, column or 0)
-                    and (line, column or 0) < (node.end_lineno or 0, node.end_col_offset or 0)
-                ]
+                around = self.statements_around(instruction)
                 site = self._site(around[-1].lineno if around else line)
                 text = ast.unparse(around[-1]).partition("\n")[0][:_LONGEST] if around else f"line {line}"
                 found = site, text
             self._statements[instruction] = found
         return self._statements[instruction]
+
+    def statements(self) -> list[ast.stmt]:
+        """The statements of the function's file, each after those around it."""
+        return _statements(tuple(self._lines))
+
+    def statements_around(self, instruction: int) -> list[ast.stmt]:
+        """The statements that contain an instruction, outermost first."""
+        line, _, column, _ = self.position(instruction)
+        at = line or 0, column or 0
+        return [
+            node
+            for node in self.statements()
+            if (node.lineno, node.col_offset) <= at < (node.end_lineno or 0, node.end_col_offset or 0)
+        ]
 
     @functools.cached_property
     def globals_read(self) -> tuple[str, ...]:
@@ -129,7 +137,8 @@ class Source:
                 names.setdefault(name, stored)
         return names
 
-    def _position(self, instruction: int) -> tuple[int | None, int | None, int | None, int | None]:
+    def position(self, instruction: int) -> tuple[int | None, int | None, int | None, int | None]:
+        """An instruction's first and last line, and its first and last column."""
         return self._positions[instruction // 2] if instruction >= 0 else (None, None, None, None)
 
     def _site(self, line: int) -> Site:
@@ -137,7 +146,7 @@ class Source:
         return Site(self._file, line, text)
 
     def _read(self, instruction: int) -> Expression:
-        first, last, start, end = self._position(instruction)
+        first, last, start, end = self.position(instruction)
         if first is None:
             return Expression(None, None, None)
         node = None

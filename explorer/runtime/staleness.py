@@ -4,9 +4,11 @@ import itertools
 import sys
 import weakref
 from collections.abc import Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from explorer.graph.model import Status
 from explorer.runtime import search
@@ -33,14 +35,20 @@ def note_writes(blocks: Iterable[Block]) -> int:
     return serial
 
 
-def fused_steps(scope: Scope) -> FusedSteps:
-    """Fused optimizers write without moving a parameter's version, but their step counters do move."""
+def optimizers_in(scope: Scope) -> list[Any]:
+    """The optimizers that are a few steps from a variable."""
     variables = [*scope.locals().values(), *(anchor() for _, anchor in scope.anchors.values())]
-    if scope.locals() is not scope.globals:
-        variables += scope.globals.values()
+    variables += scope.globals.values()
+    roots = [
+        ((None, "unnamed", ""), value) for value in variables if type(value) not in (FunctionType, ModuleType, type)
+    ]
+    return [found for _, found in search.walk(roots, NEARBY, deep=False) if issubclass(type(found), Optimizer)]
+
+
+def fused_steps(optimizers: list[Any]) -> FusedSteps:
+    """Fused optimizers write without moving a parameter's version, but their step counters do move."""
     steps: FusedSteps = {}
-    for _, found in search.walk([((None, "unnamed", ""), value) for value in variables], NEARBY, deep=False):
-        stored = attributes_of(found) if issubclass(type(found), torch.optim.Optimizer) else {}
+    for stored in map(attributes_of, optimizers):
         for group in stored.get("param_groups", ()):
             for parameter in group["params"] if group.get("fused") else ():
                 if isinstance(step := stored["state"].get(parameter, {}).get("step"), torch.Tensor):
@@ -55,7 +63,7 @@ class Lookup:
     def __init__(self, scope: Scope, serial: int, steps_then: FusedSteps) -> None:
         self._scope, self._serial, self._steps_then = scope, serial, steps_then
         with torch._C.DisableTorchFunction():
-            self._steps_now = fused_steps(scope)
+            self._steps_now = fused_steps(optimizers_in(scope))
 
     def current(self, arrival: Arrival) -> Any:
         """What a capture's name leads to. Raises LookupError."""

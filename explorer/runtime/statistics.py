@@ -45,7 +45,8 @@ def reduce(tensor: Tensor) -> Tensor | None:
     try:
         if is_lazy(tensor) or tensor.is_meta or (type(tensor) is not Tensor and is_fake(tensor)):
             return None
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        # Forward-mode autograd makes zero tensors that have no memory at all.
+        if tensor._is_zerotensor() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return None
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             stored, implicit_zeros = _stored(local(tensor))

@@ -1,5 +1,6 @@
 """The graph says what happened."""
 
+import copy
 import ctypes
 import sys
 import threading
@@ -332,3 +333,53 @@ def test_a_failure_is_located_with_its_shapes(failing, call, shapes):
     assert [graph.values[value].shape for value in given][: len(shapes)] == shapes
     assert not any("explorer/runtime" in str(entry.path) for entry in raised.traceback)
     assert explorer.last() is trace
+
+
+def test_swapping_data_or_viewing_another_dtype_is_no_gap():
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    with explorer.trace() as trace:
+        for _ in range(2):
+            model(x).sum().backward()
+            model.weight.data = model.weight.data - model.weight.grad
+        model.double()(x.double())
+        y = (x + 1).mul_(2)
+        y.view(torch.int32).add_(1)
+        z = y * 1
+    assert check(trace).graph.gaps == ()
+    assert torch.equal(trace.value("z")(), z)
+
+
+def test_a_model_that_dies_before_the_trace_ends():
+    def main():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        optimizer = torch.optim.Adam(model[0].parameters())
+        model(torch.ones(2)).backward()
+        optimizer.step()
+
+    with explorer.trace() as trace:
+        main()
+    assert list(check(trace).parameters().updated.notna()) == [True, True, False, False]
+    assert set(trace.findings().subject) == {"model.1.weight", "model.1.bias"}
+    assert "optimizer_state" in set(trace.tensors().role)
+
+
+def test_another_optimizers_parameters_and_a_copied_model_raise_no_warning():
+    generator, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=1) for model in (generator, critic)]
+    first = optimizers[0]
+    with explorer.trace() as trace:
+        critic(generator(torch.ones(2))).backward()
+        first.step()
+    assert trace.findings().empty
+    with explorer.trace() as trace:
+        twin = copy.deepcopy(critic)
+        twin(torch.ones(2)).backward()
+    assert trace.findings().empty
+
+
+def test_forward_mode_with_every_measure():
+    x = torch.tensor([1.0, 2.0])
+    with explorer.trace(stats=True, keep="*") as trace:
+        hessian = torch.func.hessian(lambda x: (x * torch.tensor([1.0, 3.0])).pow(2).sum())(x)
+    assert hessian.tolist() == [[2, 0], [0, 18]]
+    check(trace)

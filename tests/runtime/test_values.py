@@ -181,10 +181,11 @@ def test_replay_with_another_batch_after_logging_and_stepping():
         logits = model(batch)
         loss = F.cross_entropy(logits, target)
         print(loss.item())
-        predicted = logits.argmax(1)
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
+        total = float(loss) * 4
+        losses.append(f"{total:.2f}")
+        predicted = logits.argmax(1)
     other = torch.randn(3, 4).T
     replayed = trace.replay({"batch": other})
     logits = model(other.contiguous())
@@ -224,3 +225,38 @@ def test_replay_names_a_gap_or_a_changed_shape():
         y = x[x > 0]
     with pytest.raises(explorer.ExplorerError, match="another shape"):
         trace.replay({"x": -x})
+
+
+def test_replay_follows_what_python_read_into_the_results():
+    x, seen = torch.tensor([1.0, 2.0]), []
+    with explorer.trace() as chosen:
+        y = [x + 1, x - 1][x.argmax().item()]
+    with explorer.trace() as remembered:
+        seen.append(x.sum().item())
+        y = x * seen[-1]
+    with explorer.trace() as exported:
+        y = x * float(x.numpy().max())
+    for trace, message in ((chosen, "1 when traced and 0"), (remembered, "3.0 when traced"), (exported, "NumPy")):
+        with pytest.raises(explorer.ExplorerError, match=message):
+            trace.replay({"x": -x})
+    assert torch.equal(exported.replay()["y"], y)
+
+
+def test_data_that_the_code_loads_is_captured(tmp_path):
+    torch.save(torch.arange(3.0), tmp_path / "x.pt")
+    with explorer.trace() as trace:
+        x = torch.load(tmp_path / "x.pt")
+        y = copy.deepcopy(x * 2)
+        x = None
+    assert check(trace).captures()[["name", "by_ref"]].values.tolist() == [["x", False]]
+    assert torch.equal(trace.value("y")(), y)
+
+
+def test_a_hook_that_replaces_an_output_is_followed():
+    model, x, logged = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Tanh()), torch.ones(2), []
+    model[0].register_forward_hook(lambda module, inputs, output: output + 1)
+    model[1].register_forward_hook(lambda module, inputs, output: logged.append(output.mean()))
+    with explorer.trace() as trace:
+        model(x)
+    assert torch.equal(trace.value("model.0")(), model[0](x))
+    assert torch.equal(trace.value("model.1")(), model[:2](x))

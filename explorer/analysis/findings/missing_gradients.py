@@ -11,7 +11,7 @@ _EXPLANATIONS = {
     "frozen": "`requires_grad` is off. Call `requires_grad_()` to train.",
     "unused": "not used by any operator. Check that `forward` reaches this part of the model.",
     "detach": "the path to the loss is cut by {op}. Remove the `.detach()`, `.data` or `torch.tensor()` there.",
-    "no_grad": "{op} ran with gradients off. Move it out of `no_grad` or inference mode.",
+    "no_grad": "{op} ran with gradients off. If it should learn, move it out of `no_grad` or inference mode.",
     "not_differentiable": "the path to the loss goes through {op}, which has no gradient. Use a smooth stand-in.",
     "left_torch": "the value leaves torch at {op}, and a Python number or an array has no gradient. Keep it a tensor.",
     "not_in_loss": "the result does not reach the loss. It was last used by {op}; add it to the loss from there.",
@@ -35,9 +35,7 @@ def find(lineage: Lineage) -> Iterator[Finding]:
     step = next((call.site for call in graph.calls if call.phase == "optimizer"), None)
     left_out = [state for state in parameters if state.gradient is not None and state.in_optimizer is False]
     yield from (_not_in_optimizer(graph, state, step) for state in left_out)
-    # That the optimizer holds an earlier model's parameters instead is the same mistake, and is told once.
-    stale = {state.name for state in parameters if left_out and state.in_optimizer and state.module is None}
-    missing = [state for state in parameters if state.gradient is None and state.name not in stale]
+    missing = [state for state in parameters if state.gradient is None]
     partly_seen = "earlier_graph" in remarks or any(gap.cause == "thread" for gap in graph.gaps)
     for finding in _explain(lineage, missing) if missing else ():
         if not (partly_seen and finding.cause in ("unused", "not_in_loss")):
@@ -58,7 +56,8 @@ def _explain(lineage: Lineage, missing: list[State]) -> Iterator[Finding]:
         elif verdict is None:
             if end is None or _only_prepared(graph, state, end):
                 yield _no_gradient(lineage, state, "unused", None)
-            else:  # with gradients off, it belongs to a model that only measures
+            elif all(graph.values[value].role != "parameter" for value in graph.ops[end].outputs):  # not just copied
+                # With gradients off, it belongs to a model that only measures.
                 yield _no_gradient(lineage, state, "not_in_loss", end, trained.isdisjoint(state.values))
         elif verdict.rank >= cuts.CUT or (verdict.rank == cuts.IN_FUNCTION and not lineage.partial):
             yield _no_gradient(lineage, state, verdict.cause, verdict.op)
