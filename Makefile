@@ -9,7 +9,7 @@ NODE_MODULES := labextension/node_modules/installed
 BUNDLES := labextension/dist/package.json
 EXTENSION := .venv/share/jupyter/labextensions/jupyter-torch-explorer
 
-.PHONY: lab test lint sweep build
+.PHONY: lab test lint sweep binder build
 
 lab: build  ## Open the tour in JupyterLab
 	$(BIN)/jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_OPTIONS) notebooks/tour.ipynb
@@ -29,6 +29,10 @@ lint: build
 
 sweep: build  ## The long sweeps in full; `make test` covers a tenth of each
 	EXPLORER_SWEEP=all $(PYTEST) -m sweep
+
+binder: build  ## Build binder/ without Docker and try it in a browser; needs micromamba
+	$(BIN)/python tests/browser/chromium.py
+	$(PYTEST) tests/browser/binder/rehearsal.py
 
 build: $(ENVIRONMENT) $(BUNDLES)
 
