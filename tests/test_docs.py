@@ -29,7 +29,7 @@ def run_examples(page, folder):
     return subprocess.run([sys.executable, __file__, page], cwd=folder, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.stem)
 def test_the_examples_run(page, tmp_path):
     done = run_examples(page, tmp_path)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr
@@ -58,7 +58,8 @@ if __name__ == "__main__":
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
-    shell = InteractiveShell.instance(ipython_dir=str(Path.cwd()), config=Config(HistoryManager={"enabled": False}))
+    settings = Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "nocolor"})
+    shell = InteractiveShell.instance(ipython_dir=str(Path.cwd()), config=settings)
     for number, code in enumerate(examples(Path(sys.argv[1])), 1):
         result = shell.run_cell(code, store_history=True)
         error = result.error_before_exec or result.error_in_exec

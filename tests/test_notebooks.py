@@ -22,7 +22,10 @@ CLAIMS = {
         assert set(cut.findings()["cause"]) == {"detach"}
         assert "Block \N{MULTIPLICATION SIGN}4" in step.summary()
         assert inference.captures().set_index("name").loc["batch", "status"] == "rebound"
-        torch.testing.assert_close(hidden, inference.value("model.blocks.1.mlp.2")())
+        truth = []
+        model.blocks[1].mlp.register_forward_hook(lambda module, inputs, output: truth.append(output))
+        model(text[:, :-1])
+        torch.testing.assert_close(hidden, truth[0])
     """,
     "not-learning": """
         assert 0.2 < accuracy["cut"] < 0.75 and accuracy["stale"] < 0.2 and accuracy["NaN"] < 0.2
