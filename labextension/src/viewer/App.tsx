@@ -8,7 +8,7 @@ import { useChanges, useSize } from "./hooks";
 import { rove, Tabs } from "./panels/controls";
 import { Findings } from "./panels/Findings";
 import { IconButton } from "./panels/Icon";
-import { amountsOf, Inspector } from "./panels/Inspector";
+import { Facts, Inspector } from "./panels/Inspector";
 import { Outline } from "./panels/Outline";
 import { Results, useSearch } from "./panels/Results";
 import { isStale } from "./panels/Tensors";
@@ -25,7 +25,7 @@ function TablePane({ view, name }: { view: Controller; name: string }) {
   const { source } = view;
   const table = source.tables.get(name);
   if (!table) return null;
-  if (name === "memory") return <Memory table={table} onPick={(key) => view.goTo(key, false)} />;
+  if (name === "memory") return <Memory table={table} onPick={(key) => view.select(key)} />;
   const cut = table.rows.length < table.total && !source.connected;
   return (
     <DataTable
@@ -35,7 +35,7 @@ function TablePane({ view, name }: { view: Controller; name: string }) {
       version={source.connected}
       waiting={source.waiting}
       selection={view.state.selection}
-      onPick={(key) => view.goTo(key, false)}
+      onPick={(key) => view.select(key)}
       onOpen={(key) => view.goTo(key)}
       note={
         cut
@@ -101,55 +101,56 @@ function Connection({ view }: { view: Controller }) {
   );
 }
 
+/** The tab in front. A box that was picked in a table is shown when the graph comes back. */
+function useTab(view: Controller): [string, (tab: string) => void] {
+  const [tab, setTab] = useState("graph");
+  const left = useRef(view.state.selection);
+  useLayoutEffect(() => setTab("graph"), [view.visits]);
+  const change = (next: string) => {
+    if (tab === "graph") left.current = view.state.selection;
+    else if (next === "graph" && left.current !== view.state.selection) view.goTo(view.state.selection);
+    setTab(next);
+  };
+  return [tab, change];
+}
+
 export function App({ view }: { view: Controller }) {
   useChanges(view);
   const root = useRef<HTMLElement>(null);
   const { width } = useSize(root);
-  const [tab, setTab] = useState("graph");
+  const [tab, setTab] = useTab(view);
   const [query, setQuery] = useState("");
   const [side, setSide] = useState("outline");
   const [sideChoice, setSideChoice] = useState<boolean | null>(null);
   const found = useSearch(view, query.trim());
-  useLayoutEffect(() => setTab("graph"), [view.visits]);
 
   const { options, source } = view;
-  const top = options.snapshot.overview.root;
   const sideShown = sideChoice ?? (width >= WIDE && tab === "graph");
-  const find = (selector: string) => root.current?.querySelector<HTMLElement>(selector);
-  const onKeyDown = (event: KeyboardEvent) => {
-    if (event.key !== "/" || event.target instanceof HTMLInputElement) return;
-    event.preventDefault();
-    find("[role=searchbox]")?.focus();
+  const showSide = (name: string, shown = true) => {
+    setQuery("");
+    setSide(name);
+    setSideChoice(shown);
   };
-  const showSide = (name: string, shown = true) => [setQuery(""), setSide(name), setSideChoice(shown)];
-  const toFirstResult = () => [find("[role=treeitem]")?.focus(), find("[role=treeitem]")?.click()];
+  const beside = query.trim() ? (
+    <Results view={view} found={found} />
+  ) : (
+    sideShown && <SidePane view={view} side={side} onSide={setSide} />
+  );
   const tabs = ["graph", ...source.tables.keys()].map((name) => [name, sentence(name)] as const);
   return (
-    <Shell kind="trace" root={root} live={source.live} fill={options.fill} onKeyDown={onKeyDown}>
+    <Shell kind="trace" root={root} live={source.live} fill={options.fill}>
       <header class="tx-bar">
         <IconButton icon="side" label="Side panel" pressed={sideShown} onClick={() => showSide(side, !sideShown)} />
-        <h2>{top.label}</h2>
-        <p class="tx-facts">
-          {amountsOf(top).map((fact) => (
-            <span key={fact}>{fact}</span>
-          ))}
-        </p>
+        <h2>{options.snapshot.overview.root.label}</h2>
+        <Facts node={options.snapshot.overview.root} />
         <Alerts view={view} onClick={() => showSide("findings")} />
-        <SearchField query={query} onQuery={setQuery} onEnter={toFirstResult} />
+        <SearchField query={query} onQuery={setQuery} root={root} />
         <ColourPicker view={view} />
         <ExportMenu view={view} root={root} />
         <WindowTools root={root} onOpenInTab={options.onOpenInTab} />
       </header>
       <div class="tx-panes">
-        {(query.trim() || sideShown) && (
-          <div class="tx-side">
-            {query.trim() ? (
-              <Results view={view} found={found} />
-            ) : (
-              <SidePane view={view} side={side} onSide={setSide} />
-            )}
-          </div>
-        )}
+        {beside && <div class="tx-side">{beside}</div>}
         <div class="tx-centre" data-tab={tab === "graph" ? "graph" : "table"}>
           <Canvas view={view} />
           <TablePane key={tab} view={view} name={tab} />

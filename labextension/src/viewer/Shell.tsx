@@ -7,24 +7,35 @@ interface Props {
   readonly live: boolean;
   readonly fill?: boolean;
   readonly root?: Ref<HTMLElement>;
-  readonly onKeyDown?: (event: KeyboardEvent) => void;
+
   readonly children: ComponentChildren;
 }
 
-export function Shell({ kind, live, fill, root, onKeyDown, children }: Props) {
+/** Without this attribute, JupyterLab would take `d d` as "delete this cell". */
+const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
+
+function onKeyDown(event: KeyboardEvent): void {
+  const root = event.currentTarget as HTMLElement;
+  const saving = (event.ctrlKey || event.metaKey) && event.key === "s";
+  root.toggleAttribute(NO_SHORTCUTS, !saving);
+  const search = root.querySelector<HTMLElement>("[role=searchbox]");
+  if (search && event.key === "/" && !(event.target instanceof HTMLInputElement)) {
+    event.preventDefault();
+    search.focus();
+  }
+  if (event.defaultPrevented) event.stopPropagation();
+}
+
+export function Shell({ kind, live, fill, root, children }: Props) {
   return (
     <section
       ref={root}
       class={`tx tx-${kind}${fill ? " tx-fill" : ""}`}
       aria-label={`Explorer ${kind}`}
       data-explorer={live ? "live" : "saved"}
-      // Without this, JupyterLab would take `d d` as "delete this cell".
-      data-lm-suppress-shortcuts
+      {...{ [NO_SHORTCUTS]: "" }}
       tabIndex={-1}
-      onKeyDown={(event) => {
-        onKeyDown?.(event);
-        if (event.defaultPrevented) event.stopPropagation();
-      }}
+      onKeyDown={onKeyDown}
     >
       {children}
     </section>

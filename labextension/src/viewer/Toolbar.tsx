@@ -10,12 +10,14 @@ import { Menu } from "./panels/controls";
 import { Icon, IconButton } from "./panels/Icon";
 import { Pairs } from "./panels/Inspector";
 
-export function SearchField(props: { query: string; onQuery: (query: string) => void; onEnter: () => void }) {
+export function SearchField(props: { query: string; onQuery: (query: string) => void; root: RefObject<HTMLElement> }) {
   const onKeyDown = (event: KeyboardEvent) => {
     if (!["Enter", "ArrowDown", "Escape"].includes(event.key)) return;
     event.preventDefault();
-    if (event.key === "Escape") props.onQuery("");
-    else props.onEnter();
+    if (event.key === "Escape") return props.onQuery("");
+    const first = props.root.current?.querySelector<HTMLElement>("[role=treeitem]");
+    first?.focus();
+    first?.click();
   };
   return (
     <label class="tx-search" title="A name, operator, shape or dtype, or a /regular expression/">

@@ -107,8 +107,8 @@ export class Controller extends Observable {
     if (selection !== this.state.selection) this.change({ ...this.state, selection });
   }
 
-  /** Selects a box, opens those around it and brings it into view. Without `visit`, a table stays in front. */
-  async goTo(key: string | null, visit = true): Promise<void> {
+  /** Selects a box, opens those around it and brings it into view. */
+  async goTo(key: string | null): Promise<void> {
     if (!key) return this.select(null);
     const turn = ++this.selecting;
     const known = this.source.nodes.has(key);
@@ -117,7 +117,7 @@ export class Controller extends Observable {
       const around = known ? this.source.around(key) : await this.source.locate(key);
       if (turn !== this.selecting) return;
       this.message = null;
-      if (visit) this.visits++;
+      this.visits++;
       this.change({ ...revealed(this.state, around, key), selection: key }, { kind: "show", key });
     } catch (error) {
       this.set({ message: messageOf(error) });

@@ -51,6 +51,11 @@ def test_a_box_opens_and_closes_under_the_pointer(saved):
         assert now["x"] < x < now["x"] + now["width"]
 
 
+def test_a_double_click_on_the_arrow_opens_once(saved):
+    saved.box("model.blocks.0.up").locator("[data-action=toggle]").dblclick()
+    expect(saved.box("model.blocks.0.up")).to_have_attribute("data-open", "true")
+
+
 def test_dragging_pans_and_the_buttons_zoom(saved):
     before, corner = saved.place("model.blocks.0.up"), saved.graph.bounding_box()
     saved.page.mouse.move(corner["x"] + 5, corner["y"] + 5)

@@ -23,8 +23,14 @@ def test_a_table_sorts_filters_and_shares_the_selection(saved):
     rows.first.click()
     expect(saved.inspector).to_contain_text("model.blocks.2.down.weight")
     expect(rows.first).to_have_attribute("aria-selected", "true")
-    rows.first.dblclick()
+    saved.tab("Graph")
     expect(saved.selected).to_be_visible()
+    saved.go("blocks.3.down", "model.blocks.3.down")
+    saved.tab("Modules")
+    chosen = saved.root.get_by_role("row", selected=True)
+    expect(chosen).to_contain_text("model.blocks.3.down")
+    chosen.dblclick()
+    expect(saved.graph).to_be_visible()
 
 
 def test_rows_beyond_the_snapshot_come_from_the_kernel(live, step):

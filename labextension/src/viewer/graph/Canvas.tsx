@@ -1,5 +1,6 @@
 // The graph's pane: the picture, the camera on it, and what floats above it.
 
+import type { RefObject } from "preact";
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { colouringOf } from "../colouring";
 import type { Controller, Move } from "../controller";
@@ -44,33 +45,14 @@ function useMarks(view: Controller): Marks {
   );
 }
 
-function onPointer(event: MouseEvent, view: Controller, camera: Camera): void {
-  const target = event.target as Element;
-  const key = target.closest("[data-node]")?.getAttribute("data-node") ?? null;
-  const action = target.closest("[data-action]")?.getAttribute("data-action");
-  const box = view.scene?.boxes.get(key ?? "");
-  if (key === null || !box) view.select(null);
-  else if (event.type === "dblclick") {
-    if (!action) view.toggle(key, camera.offsetIn(box, event.clientX));
-  } else if (action === "toggle") view.toggle(key);
-  else if (action === "unfold") view.unfold(key);
-  else if (action) view.step(key, action === "next" ? 1 : -1);
-  else view.select(key);
-}
-
-export function Canvas({ view, legend = true }: { view: Controller; legend?: boolean }) {
-  const svg = useRef<SVGSVGElement>(null);
-  const stage = useRef<SVGGElement>(null);
+/** Carries out the controller's moves, and follows the pane's size. */
+function useCamera(svg: RefObject<SVGSVGElement>, { scene, move }: Controller, onIdleWheel: () => void): Camera | null {
   const last = useRef<{ scene: Scene; move: Move | null; width: number; height: number } | null>(null);
   const [camera, setCamera] = useState<Camera | null>(null);
-  const [hinted, setHinted] = useState(false);
-  const { scene, move } = view;
-  const marks = useMarks(view);
   const size = useSize(svg);
-  const picture = useMemo(() => scene && <FrameView frame={scene.root} marks={marks} />, [scene, marks]);
-
   useLayoutEffect(() => {
-    setCamera(new Camera(svg.current as SVGSVGElement, stage.current as SVGGElement, () => setHinted(true)));
+    const surface = svg.current as SVGSVGElement;
+    setCamera(new Camera(surface, surface.firstElementChild as SVGGElement, onIdleWheel));
   }, []);
   useLayoutEffect(() => {
     if (!camera || !scene || size.width === 0) return;
@@ -81,15 +63,43 @@ export function Canvas({ view, legend = true }: { view: Controller; legend?: boo
     if (move && (move !== before?.move || again)) camera.perform(move, scene, before?.scene ?? null);
     last.current = { scene, move, ...size };
   }, [camera, scene, move, size]);
+  return camera;
+}
 
+function useInput(view: Controller, camera: Camera | null) {
+  // A double click that began on a box's arrow has already opened it.
+  const beganOnControl = useRef(false);
+  const onClick = (event: MouseEvent) => {
+    const target = event.target as Element;
+    const key = target.closest("[data-node]")?.getAttribute("data-node") ?? null;
+    const action = target.closest("[data-action]")?.getAttribute("data-action");
+    const [box, first] = [view.scene?.boxes.get(key ?? ""), event.detail % 2 === 1 || event.detail === 0];
+    if (first) beganOnControl.current = Boolean(action);
+    if (key === null || !box) view.select(null);
+    else if (action === "next" || action === "previous") view.step(key, action === "next" ? 1 : -1);
+    else if (first && action === "toggle") view.toggle(key);
+    else if (first && action === "unfold") view.unfold(key);
+    else if (first) view.select(key);
+    else if (!beganOnControl.current) view.toggle(key, camera?.offsetIn(box, event.clientX));
+  };
   const onKeyDown = (event: KeyboardEvent) => {
     const action = camera && actionFor(event, view, camera);
     if (!action) return;
     event.preventDefault();
     action();
   };
-  const onClick = (event: MouseEvent) => camera && onPointer(event, view, camera);
-  const selected = view.source.nodes.get(view.state.selection ?? "");
+  return { onClick, onKeyDown };
+}
+
+export function Canvas({ view, legend = true }: { view: Controller; legend?: boolean }) {
+  const svg = useRef<SVGSVGElement>(null);
+  const [hinted, setHinted] = useState(false);
+  const { scene } = view;
+  const marks = useMarks(view);
+  const camera = useCamera(svg, view, () => setHinted(true));
+  const input = useInput(view, camera);
+  const picture = useMemo(() => scene && <FrameView frame={scene.root} marks={marks} />, [scene, marks]);
+  const colouring = legend && marks.colouring;
   return (
     <div class="tx-canvas" onPointerEnter={() => view.engine.warm()} onPointerLeave={() => setHinted(false)}>
       <Breadcrumbs view={view} />
@@ -100,24 +110,19 @@ export function Canvas({ view, legend = true }: { view: Controller; legend?: boo
         aria-busy={view.progress !== null}
         // biome-ignore lint/a11y/noNoninteractiveTabindex: an application takes the keyboard
         tabIndex={0}
-        onKeyDown={onKeyDown}
-        onClick={onClick}
-        onDblClick={onClick}
+        onFocus={() => setHinted(false)}
+        {...input}
       >
         <svg ref={svg} class={classes("tx-picture", marks.colouring && "tx-coloured")} role="presentation">
-          <g ref={stage}>{picture}</g>
+          <g>{picture}</g>
         </svg>
       </div>
       <span class="tx-unseen" aria-live="polite">
-        {view.state.selection !== null && selected?.label}
+        {marks.selection && view.source.nodes.get(marks.selection)?.label}
       </span>
       {scene?.boxes.size === 0 && <p class="tx-empty">No tensor work was recorded.</p>}
       {hinted && <p class="tx-float tx-hint">Click to scroll the graph. Ctrl + wheel zooms.</p>}
-      {marks.colouring && legend ? (
-        <Legend colouring={marks.colouring} />
-      ) : (
-        camera && <Below view={view} camera={camera} />
-      )}
+      {colouring ? <Legend colouring={colouring} /> : camera && <Below view={view} camera={camera} />}
       {scene && camera && <Minimap scene={scene} camera={camera} selection={marks.selection} />}
       <Status view={view} />
       <div class="tx-float tx-zoom">

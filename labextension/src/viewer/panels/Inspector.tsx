@@ -26,15 +26,23 @@ function Section({ title, children }: { title: string; children: ComponentChildr
   );
 }
 
-/** A box's amounts that are known and worth a word. */
-export function amountsOf(node: Node): string[] {
-  return [
+/** A box's phase and amounts, where they are known and worth a word. */
+export function Facts({ node }: { node: Node }) {
+  const facts = [
+    node.phase !== "forward" && node.phase,
     node.ops && node.kind !== "op" && format.plural(node.ops, "op"),
     node.parameters && `${format.count(node.parameters)} parameters`,
     node.saved_bytes && `${format.bytes(node.saved_bytes)} saved`,
     node.flops && format.flops(node.flops),
     node.seconds && format.seconds(node.seconds),
-  ].filter((text) => typeof text === "string");
+  ];
+  return (
+    <p class="tx-facts">
+      {facts.filter(Boolean).map((fact) => (
+        <span key={fact}>{fact}</span>
+      ))}
+    </p>
+  );
 }
 
 function SourceLine({ site, onJump }: { site: Site; onJump?: (site: Site) => void }) {
@@ -135,7 +143,6 @@ export function Inspector({ view }: { view: Controller }) {
   const slow = useTicks(answer.waiting) > 0;
   const node = source.nodes.get(key) ?? source.details.get(key)?.node;
   const details = source.details.get(key) ?? (node && { node });
-  const facts = [node?.phase === "forward" ? null : node?.phase, ...(node ? amountsOf(node) : [])];
   return (
     <aside class="tx-inspector" aria-label="Inspector">
       <div key={key} class="tx-scroll">
@@ -145,7 +152,7 @@ export function Inspector({ view }: { view: Controller }) {
               {details.node.label} <small>{details.node.caption}</small>
             </h3>
             {details.module && details.module !== details.node.label && <p class="tx-path">{details.module}</p>}
-            <p class="tx-facts">{facts.map((fact) => fact && <span key={fact}>{fact}</span>)}</p>
+            <Facts node={details.node} />
             {key ? (
               <Actions view={view} details={details} />
             ) : (

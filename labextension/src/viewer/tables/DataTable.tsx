@@ -1,18 +1,16 @@
 // A table of any length that sorts and filters. Only the rows on screen exist, and they are asked for by the page.
 
 import type { ComponentChildren } from "preact";
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 import { clamp, largest } from "../collections";
 import { plural, whole } from "../format";
-import { useAnswer, useSize, useTicks } from "../hooks";
+import { useAnswer, useTicks } from "../hooks";
 import type { Table } from "../wire";
 import { cellText } from "./cells";
 import type { Cell, Query } from "./query";
+import { useScrolling } from "./scrolling";
 
-const ROW = 26;
 const PAGE = 50;
-/** Browsers refuse much taller elements, so beyond this a pixel of scrolling is more than a pixel of rows. */
-const TALLEST = 8_000_000;
 
 export interface Props {
   readonly label: string;
@@ -69,121 +67,106 @@ function Head({ columns, order, onOrder }: { columns: Column[]; order: Order; on
   );
 }
 
-function useWindow(total: number) {
-  const scroller = useRef<HTMLDivElement>(null);
-  const [top, setTop] = useState(0);
-  const { height } = useSize(scroller);
-  const fitting = Math.max(1, Math.floor(height / ROW) - 1);
-  const pitch = Math.min(ROW, TALLEST / Math.max(1, total));
-  const first = clamp(Math.floor(top / pitch), 0, Math.max(0, total - fitting));
-  const show = (row: number) => {
-    const start = clamp(first, row - fitting + 1, row);
-    if (start !== first) scroller.current?.scrollTo({ top: Math.ceil(start * pitch) });
-  };
-  const length = Math.max(0, total - fitting) * pitch + (fitting + 2) * ROW;
-  const onScroll = () => setTop(scroller.current?.scrollTop ?? 0);
-  return {
-    scroller,
-    first,
-    fitting,
-    show,
-    onScroll,
-    length: total > fitting ? length : 0,
-    offset: first * (pitch - ROW),
-  };
+function Cells({ columns, cells, custom }: { columns: Column[]; cells?: readonly Cell[] } & Pick<Props, "custom">) {
+  return columns.map(({ name, numeric }, index) => (
+    <td key={name} class={numeric ? "tx-number" : undefined} title={String(cells?.[index] ?? "")}>
+      {cells && (custom?.(name, cells) ?? cellText(name, cells[index] ?? null))}
+    </td>
+  ));
 }
 
-export function DataTable(props: Props) {
-  const { label, load, selection, onPick, onOpen } = props;
-  const [order, setOrder] = useState<Order>({});
-  const [filter, setFilter] = useState("");
-  const [total, setTotal] = useState(props.table.total);
+/** The rows around those on screen, and a cursor among them. It starts at the selection, if that is a held row. */
+function useRows({ table, load, version, selection, onPick, onOpen }: Props, order: Order, filter: string) {
+  const [total, setTotal] = useState(table.total);
   const [cursor, setCursor] = useState(-1);
-  const { scroller, first, fitting, show, onScroll, length, offset } = useWindow(total);
-  const start = first - (first % PAGE);
-  const count = PAGE * (2 + Math.ceil(fitting / PAGE));
+  const scrolling = useScrolling(total);
+  const { first, fitting, show } = scrolling;
+  const [start, count] = [first - (first % PAGE), PAGE * (2 + Math.ceil(fitting / PAGE))];
   const answer = useAnswer(
     () => load({ ...order, filter, start, count }),
-    [order, filter, start, count, props.table, props.version],
+    [order, filter, start, count, table, version],
   );
   const page = answer.value;
-  const slow = useTicks(answer.waiting) > 0;
   useLayoutEffect(() => page && setTotal(page.total), [page]);
   useLayoutEffect(() => {
-    scroller.current?.scrollTo({ top: 0 });
-    setCursor(-1);
+    const row = selection && !order.sort && !filter ? table.keys.indexOf(selection) : -1;
+    setCursor(row);
+    show(Math.max(0, row));
   }, [order, filter]);
 
   const keyAt = (row: number) => page?.keys[row - (page.start ?? 0)];
-  const pick = (row: number, act = onPick) => {
+  const pick = (row: number, open = false) => {
     const key = keyAt(row);
     setCursor(row);
-    if (key) act?.(key);
+    if (key) (open ? onOpen : onPick)?.(key);
   };
   const onKeyDown = (event: KeyboardEvent) => {
-    const steps = {
-      ArrowDown: 1,
-      ArrowUp: -1,
-      PageDown: fitting,
-      PageUp: -fitting,
-      End: total,
-      Home: -total,
-      Enter: 0,
-    };
-    const by = steps[event.key as keyof typeof steps];
+    const jumps = { PageDown: fitting, PageUp: -fitting, End: total, Home: -total };
+    const by = { ArrowDown: 1, ArrowUp: -1, Enter: 0, ...jumps }[event.key];
     if (by === undefined || event.target !== event.currentTarget) return;
     event.preventDefault();
     const row = clamp(cursor + by, 0, total - 1);
     show(row);
-    pick(row, by === 0 ? onOpen : onPick);
+    pick(row, by === 0);
   };
+  const cellsAt = (row: number) => page?.rows[row - (page.start ?? 0)];
+  return { ...scrolling, answer, total, cursor, keyAt, cellsAt, pick, onKeyDown };
+}
+
+function FilterBar(props: { filter: string; onFilter: (filter: string) => void; status?: string }) {
+  return (
+    <div class="tx-table-bar">
+      <input
+        type="text"
+        placeholder="Filter rows"
+        aria-label="Filter rows"
+        value={props.filter}
+        onInput={(event) => props.onFilter(event.currentTarget.value)}
+      />
+      <span role="status">{props.status}</span>
+    </div>
+  );
+}
+
+export function DataTable(props: Props) {
+  const [order, setOrder] = useState<Order>({});
+  const [filter, setFilter] = useState("");
+  const list = useRows(props, order, filter);
+  const slow = useTicks(list.answer.waiting) > 0;
   const columns = columnsOf(props);
-  const rows = Array.from({ length: clamp(total - first, 0, fitting + 2) }, (_, index) => first + index);
-  const amount = filter ? `${whole(total)} of ${plural(props.table.total, "row")}` : plural(total, "row");
+  const amount = (filter ? `${whole(list.total)} of ` : "") + plural(props.table.total, "row");
   const tracks = columns.map(({ width }) => `minmax(${width}px, ${width}fr)`).join(" ");
   return (
     <div class="tx-table">
-      <div class="tx-table-bar">
-        <input
-          type="text"
-          placeholder="Filter rows"
-          aria-label="Filter rows"
-          value={filter}
-          onInput={(event) => setFilter(event.currentTarget.value)}
-        />
-        <span role="status">{answer.error ?? (slow ? props.waiting : (props.note ?? amount))}</span>
-      </div>
+      <FilterBar
+        filter={filter}
+        onFilter={setFilter}
+        status={list.answer.error ?? (slow ? props.waiting : (props.note ?? amount))}
+      />
       <section
-        ref={scroller}
+        ref={list.scroller}
         class="tx-scroll"
         // biome-ignore lint/a11y/noNoninteractiveTabindex: the arrow keys move through the rows
         tabIndex={0}
-        aria-label={label}
-        onScroll={onScroll}
-        onKeyDown={onKeyDown}
+        aria-label={props.label}
+        onScroll={list.onScroll}
+        onKeyDown={list.onKeyDown}
       >
-        <table aria-rowcount={total + 1} style={{ "--tx-columns": tracks, height: length || undefined }}>
+        <table aria-rowcount={list.total + 1} style={{ "--tx-columns": tracks, height: list.length }}>
           <Head columns={columns} order={order} onOrder={setOrder} />
-          <tbody style={{ translate: `0 ${first * ROW + offset}px` }}>
-            {rows.map((row) => {
-              const cells = page?.rows[row - (page.start ?? 0)];
-              return (
-                <tr
-                  key={row}
-                  aria-rowindex={row + 2}
-                  aria-selected={Boolean(selection) && keyAt(row) === selection}
-                  aria-current={row === cursor}
-                  onClick={() => pick(row)}
-                  onDblClick={() => pick(row, onOpen)}
-                >
-                  {columns.map(({ name, numeric }, index) => (
-                    <td key={name} class={numeric ? "tx-number" : undefined} title={String(cells?.[index] ?? "")}>
-                      {cells && (props.custom?.(name, cells) ?? cellText(name, cells[index] ?? null))}
-                    </td>
-                  ))}
-                </tr>
-              );
-            })}
+          <tbody style={{ translate: `0 ${list.offset}px` }}>
+            {list.rows.map((row) => (
+              <tr
+                key={row}
+                aria-rowindex={row + 2}
+                aria-selected={Boolean(props.selection) && list.keyAt(row) === props.selection}
+                aria-current={row === list.cursor}
+                onClick={() => list.pick(row)}
+                onDblClick={() => list.pick(row, true)}
+              >
+                <Cells columns={columns} cells={list.cellsAt(row)} custom={props.custom} />
+              </tr>
+            ))}
           </tbody>
         </table>
       </section>

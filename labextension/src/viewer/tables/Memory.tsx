@@ -74,23 +74,36 @@ function Plot({ moments, x, y, ticks }: { moments: Moment[]; x: Scale; y: Scale;
 
 type Scale = (value: number) => number;
 
+function Key({ moment, summary }: { moment?: Moment; summary: string }) {
+  return (
+    <p class="tx-legend">
+      <b>{summary}</b>
+      {SERIES.map(([name, colour], layer) => (
+        <span key={name}>
+          <i class="tx-swatch" style={paint(colour)} />
+          {name === "saved" ? "Saved for backward" : sentence(name)} {bytes(moment?.amounts[layer] ?? 0)}
+        </span>
+      )).reverse()}
+    </p>
+  );
+}
+
+function chartOf(table: Table, width: number, height: number) {
+  const moments = momentsOf(table);
+  const totals = moments.map(({ total }) => total);
+  const [most, ops] = [largest(totals, 0), (moments.at(-1)?.op ?? 0) + 1];
+  const ticks = ticksUpTo(most);
+  const x: Scale = (op) => LEFT + Math.round((op / ops) * (width - LEFT - RIGHT) * 10) / 10;
+  const y: Scale = (amount) => Math.round(height - BOTTOM - (amount / (ticks.at(-1) ?? 1)) * (height - TOP - BOTTOM));
+  const plot = width > 0 && <Plot moments={moments} x={x} y={y} ticks={ticks} />;
+  return { moments, peak: totals.indexOf(most), x, y, plot };
+}
+
 export function Memory({ table, onPick }: { table: Table; onPick: (key: string) => void }) {
   const surface = useRef<HTMLDivElement>(null);
   const { width, height } = useSize(surface);
-  const moments = useMemo(() => momentsOf(table), [table]);
-  const most = largest(
-    moments.map(({ total }) => total),
-    0,
-  );
-  const peak = moments.findIndex(({ total }) => total === most);
+  const { moments, peak, x, y, plot } = useMemo(() => chartOf(table, width, height), [table, width, height]);
   const [at, setAt] = useState(peak);
-  const ticks = ticksUpTo(most);
-  const x: Scale = (op) => LEFT + Math.round((op / ((moments.at(-1)?.op ?? 0) + 1)) * (width - LEFT - RIGHT) * 10) / 10;
-  const y: Scale = (amount) => Math.round(height - BOTTOM - (amount / (ticks.at(-1) ?? 1)) * (height - TOP - BOTTOM));
-  const plot = useMemo(
-    () => width > 0 && <Plot moments={moments} x={x} y={y} ticks={ticks} />,
-    [moments, width, height],
-  );
   const moment = moments[at];
   const pick = () => table.keys[at] && onPick(table.keys[at]);
   const onKeyDown = (event: KeyboardEvent) => {
@@ -101,28 +114,15 @@ export function Memory({ table, onPick }: { table: Table; onPick: (key: string) 
     setAt(clamp(at + by, 0, moments.length - 1));
   };
   const onMove = ({ clientX }: PointerEvent) => {
-    const across = clientX - (surface.current as Element).getBoundingClientRect().left;
-    setAt(
-      Math.max(
-        0,
-        moments.findLastIndex(({ op }) => x(op) <= across),
-      ),
-    );
+    const across = Math.max(LEFT, clientX - (surface.current as Element).getBoundingClientRect().left);
+    setAt(moments.findLastIndex(({ op }, index) => index === 0 || x(op) <= across));
   };
   const summary = moment
     ? `${at === peak ? "Peak" : "Total"} ${bytes(moment.total)} at operator ${whole(moment.op)}`
-    : "";
+    : "No memory was recorded.";
   return (
     <div class="tx-memory">
-      <p class="tx-legend">
-        <b>{summary || "No memory was recorded."}</b>
-        {SERIES.map(([name, colour], layer) => (
-          <span key={name}>
-            <i class="tx-swatch" style={paint(colour)} />
-            {name === "saved" ? "Saved for backward" : sentence(name)} {bytes(moment?.amounts[layer] ?? 0)}
-          </span>
-        )).reverse()}
-      </p>
+      <Key moment={moment} summary={summary} />
       <div
         ref={surface}
         class="tx-surface"
