@@ -66,10 +66,9 @@ def check(page: Page, server: Server, name: str, folder: Path) -> bool:
     notebook.save()
     outputs = json.loads(notebook.path.read_text())["cells"][-1]["outputs"]
     equal = notebook.ask(EQUAL) == "True"
-    print(
-        f"{name}: {notebook.ask('len(step.ops())')} operators, {len(json.dumps(outputs, indent=5)) / 1000:.0f} KB in the "
-        f"notebook; loss, weights, buffers and random state {'equal' if equal else 'DIFFER from'} the untraced step's"
-    )
+    size = len(json.dumps(outputs, indent=5))
+    print(f"{name}: {notebook.ask('len(step.ops())')} operators, {size / 1000:.0f} KB in the notebook")
+    print(f"  loss, weights, buffers and random state {'equal' if equal else 'DIFFER from'} the untraced step's")
     return equal
 
 
