@@ -11,19 +11,15 @@ interface Props {
   readonly children: ComponentChildren;
 }
 
-/** Without this attribute, JupyterLab would take `d d` as "delete this cell". */
-const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
-
 function onKeyDown(event: KeyboardEvent): void {
   const root = event.currentTarget as HTMLElement;
-  const saving = (event.ctrlKey || event.metaKey) && event.key === "s";
-  root.toggleAttribute(NO_SHORTCUTS, !saving);
+  // A notebook would take `x` as "cut this cell". Only the key that saves is passed on.
+  if (!((event.ctrlKey || event.metaKey) && event.key === "s")) event.stopPropagation();
   const search = root.querySelector<HTMLElement>("[role=searchbox]");
   if (search && event.key === "/" && !(event.target instanceof HTMLInputElement)) {
     event.preventDefault();
     search.focus();
   }
-  if (event.defaultPrevented) event.stopPropagation();
 }
 
 export function Shell({ kind, live, fill, root, children }: Props) {
@@ -33,7 +29,6 @@ export function Shell({ kind, live, fill, root, children }: Props) {
       class={`tx tx-${kind}${fill ? " tx-fill" : ""}`}
       aria-label={`Explorer ${kind}`}
       data-explorer={live ? "live" : "saved"}
-      {...{ [NO_SHORTCUTS]: "" }}
       tabIndex={-1}
       onKeyDown={onKeyDown}
     >

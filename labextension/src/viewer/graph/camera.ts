@@ -121,12 +121,11 @@ export class Camera extends Observable {
     // If the whole picture cannot be shown anyway, nothing is gained by making it smaller than its width asks.
     const scale = k * scene.root.height > height ? clamp(width / scene.root.width, READABLE, 1) : k;
     const whole = focus ?? { ...scene.root, x: 0, y: 0 };
-    // The corner of a very wide box may be empty, so the view goes across to the first thing in it.
-    const first = [...scene.boxes.values()]
-      .filter((box) => !box.inside && box.y >= whole.y && box.x >= whole.x)
-      .sort((a, b) => a.y - b.y)[0];
-    const across = scale * whole.width > width && first ? first : whole;
-    this.centre(scene, { ...whole, x: across.x, width: across.width }, scale, false);
+    // Of a box that is too wide, show the left side, where the titles are, unless the first thing in it is far off.
+    const inner = [...scene.boxes.values()].filter((box) => !box.inside && box.y >= whole.y && box.x >= whole.x);
+    const [first] = inner.sort((a, b) => a.y - b.y || a.x - b.x);
+    const farOff = first && scale * whole.width > width && scale * (first.x + first.width - whole.x) > width;
+    this.centre(scene, farOff ? { ...whole, x: first.x, width: first.width } : whole, scale, false);
     this.touched = false;
   }
 

@@ -90,10 +90,11 @@ function assignRows(order: readonly Item[], pairs: readonly Pair[]): void {
   }
 }
 
-/** Lines that leave one port, or else reach one box, share their slots and so run as one. */
-function lanes(wires: readonly Wire[]): (wire: Wire) => string {
+/** Lines that leave one port, or else reach one closed box or one port, share their slots and so run as one. */
+function lanes(wires: readonly Wire[], items: ReadonlyMap<string, Item>): (wire: Wire) => string {
   const start = ({ from }: Wire) => `from\t${from.item}\t${from.port}`;
-  const finish = ({ to, edges }: Wire) => `to\t${to.item}\t${edges[0]?.kind}`;
+  const finish = ({ to, edges }: Wire) =>
+    [to.item, items.get(to.item)?.ports?.in.has(to.port) && to.port, edges[0]?.kind].join("\t");
   const [starts, finishes] = [groupBy(wires, start), groupBy(wires, finish)];
   return (wire) => {
     const [leaving = 0, arriving = 0] = [starts.get(start(wire))?.length, finishes.get(finish(wire))?.length];
@@ -111,7 +112,7 @@ export function arrange(items: readonly Item[], wires: readonly Wire[]): { rows:
 
   const rows = [...groupBy(items, ({ row }) => row)].sort(([a], [b]) => a - b).map(([, row]) => row);
   for (const [index, row] of rows.entries()) for (const one of row) one.row = index;
-  const laneOf = lanes(wires);
+  const laneOf = lanes(wires, byId);
   const slot = (id: string, row: number) => {
     if (!byId.has(id)) {
       byId.set(id, { ...item(id, "lane", 1, 0), row });

@@ -38,7 +38,9 @@ function Note({ view, text }: { view: Controller; text: string }) {
 
 function Row({ view, tensor, field }: { view: Controller; tensor: Tensor; field: string }) {
   const [shown, setShown] = useState(false);
-  const { id, name, meta, nbytes, stats, links = [], note } = tensor;
+  const { id, name, meta, nbytes, stats, note } = tensor;
+  // The whole trace's inputs are boxes of the same names.
+  const links = (tensor.links ?? []).filter(({ label }) => view.state.selection !== null || label !== name);
   const status = statusOf(view, tensor);
   const loadable = id !== null && field !== "not_needed";
   return (
@@ -95,7 +97,11 @@ export function TensorList(props: { view: Controller; tensors: readonly Tensor[]
           </button>
         </li>
       ) : (
-        omitted > 0 && <li class="tx-note">and {whole(omitted)} more</li>
+        omitted > 0 && (
+          <li class="tx-note">
+            and {whole(omitted)} more{field === "captures" && ", counting parameters and buffers"}
+          </li>
+        )
       )}
     </ul>
   );
