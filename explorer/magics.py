@@ -27,6 +27,7 @@ from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError
 from explorer.readers import programs
 from explorer.runtime import notebook
+from explorer.runtime.paths import Path
 
 _HEADER = re.compile(r"%%trace(?:\s+(.*))?", re.DOTALL)
 _LEADING_OPTIONS = re.compile(r"""(?:--(?:keep|step|max-ops)[= ]\s*(?:'[^']*'|"[^"]*"|\S+)\s*|--[a-z]\S*\s*)*""")
@@ -44,7 +45,7 @@ class _Parser(argparse.ArgumentParser):
 class TracedCell:
     """Records a cell, names the trace and shows it."""
 
-    def __init__(self, line: str, reads: tuple[str, ...]) -> None:
+    def __init__(self, line: str, reads: tuple[Path, ...]) -> None:
         parser = _Parser("%%trace", add_help=False, allow_abbrev=False)
         parser.add_argument("name", nargs="?")
         options.add_options(parser)
@@ -53,6 +54,8 @@ class TracedCell:
             name = self._args.name
             if name is not None and (not name.isidentifier() or keyword.iskeyword(name)):
                 parser.error(f"the trace's name must be a variable name, not {name!r}")
+            if isinstance(taken := notebook.shell().user_ns.get(name), torch.nn.Module | torch.Tensor):
+                parser.error(f"the trace would replace `{name}`, a {type(taken).__name__}. Give it another name")
             self._recording = options.start(self._args, name or "cell", reads)
         except ValueError as error:
             parser.error(str(error))
@@ -79,10 +82,7 @@ class TracedCell:
 
 def _traced(line: str, body: list[ast.stmt], shows_assignment: bool = False) -> ast.Module:
     """`body` inside a `with TracedCell(...)`, followed by the value of its last expression."""
-    first_uses: dict[str, bool] = {}
-    for name, _, stored in notebook.name_uses(ast.Module(body, [])):
-        first_uses.setdefault(name, stored)
-    reads = tuple(name for name, stored in first_uses.items() if not stored)
+    reads = notebook.paths_read(ast.Module(body, []))
     block, result = ast.parse(f"with {_HERE}.TracedCell({line!r}, {reads!r}): {_HERE}.hold()\n{_HERE}.release()").body
     for node in (*ast.walk(block), *ast.walk(result)):
         if hasattr(node, "lineno"):
@@ -110,12 +110,14 @@ class ExplorerMagics(Magics):
         """Turn the `%%trace` line into a string, so that the cell is Python and its lines keep their numbers."""
         if not lines or not _HEADER.fullmatch(lines[0].rstrip()):
             return lines
-        return [f"{lines[0].rstrip()!r}\n", *self._as_python("".join(lines[1:])).splitlines(keepends=True)]
+        body = self._as_python("".join(lines[1:]))
+        body += "pass\n" * all(line.strip()[:1] in ("", "#") for line in lines[1:])  # a lone string is just that
+        return [f"{lines[0].rstrip()!r}\n", *body.splitlines(keepends=True)]
 
     def visit(self, cell: Any) -> Any:
         """Put the rest of a marked cell inside a `with` block."""
         match cell.body:
-            case [ast.Expr(ast.Constant(str(header))), *body] if found := _HEADER.fullmatch(header):
+            case [ast.Expr(ast.Constant(str(header))), *body] if body and (found := _HEADER.fullmatch(header)):
                 body = self.visit(ast.Module(body, [])).body
                 return _traced(found[1] or "", body, self.shell.ast_node_interactivity == "last_expr_or_assign")
         return cell

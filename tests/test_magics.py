@@ -129,6 +129,7 @@ def test_an_interrupt_inside_an_operator(notebook):
         ("--step 0", "step must"),
         ("--step x", "invalid int"),
         ("a b", "b"),
+        ("model", "would replace `model`"),
         ("a.b", "variable name"),
         ("--keep", "expected one"),
         ("--keep 'a", "quotation"),
@@ -150,18 +151,27 @@ def test_nested_and_empty(notebook):
 
 
 def test_captures_know_their_cell_and_go_stale(notebook):
-    notebook.ok("temperature = 2.0\nunused = 3\nshift = 1\nfor i in range(2): pass")
+    notebook.ok("temperature = 2.0\nunused = 3\ncfg = {'gain': 2, 'other': 3}\nshift = 1\nfor i in range(2): pass")
     notebook.ok("%%time\nbatch = batch * 2\ndef shifted(x): return x + shift")
-    notebook.ok("%%trace step\nfor i in range(2):\n    y = shifted(model(batch) / temperature) * i")
+    notebook.ok("%%trace step\nfor i in range(2):\n    y = shifted(model(batch) / temperature) * i * cfg['gain']")
+    notebook.ok("temperature = 0.5")
+    assert "`temperature` was 2.0" in str(notebook.run("step.replay()").error_in_exec)
     notebook.ok("temperature = 0.5\nbatch += 1\ndel model")
     assert notebook.variables["step"].captures()[["name", "role", "defined_in", "status"]].values.tolist() == [
         ["model.0.weight", "parameter", "cell 2", "gone"],
         ["model.0.bias", "parameter", "cell 2", "gone"],
         ["batch", "input", "cell 4", "mutated"],
         ["temperature", "python", "cell 3", "rebound"],
+        ['cfg["gain"]', "python", "cell 3", "same"],
         ["shift", "python", "cell 3", "same"],
     ]
     assert notebook.variables["step"].snapshot()["temperature"] == 0.5
+
+
+def test_a_number_read_inside_forward_is_hidden_state(notebook):
+    notebook.ok("gain = 2\nclass Net(torch.nn.Module):\n    def forward(self, x): return x * gain\nnet = Net()")
+    notebook.ok("%trace net(batch)")
+    assert check().findings()[["kind", "subject", "module"]].values.tolist() == [["hidden_capture", "gain", "net"]]
 
 
 def test_explore(notebook, tmp_path):

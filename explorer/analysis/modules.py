@@ -110,6 +110,8 @@ def find_value(graph: Graph, key: object, call: int | None, output: int | None) 
         known = {*variables, *(each.module for each in graph.calls), *(capture.name for capture in graph.captures)}
         close = difflib.get_close_matches(str(key), [name for name in known if name], 3)
         hint = f" Did you mean {' or '.join(f'`{name}`' for name in close)}?" if close else ""
+        if graph.is_truncated:
+            raise ExplorerValueError(f"`{key}` was not met before recording stopped at max_ops.{hint}")
         raise ExplorerValueError(f"`{key}` is no variable that the traced code assigned, and no module that ran.{hint}")
     return _choose(found, output, "output", f"`{key}` holds {len(found)} tensors")  # type: ignore[no-any-return]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from explorer.api.recording import MetaRecording, Recording
 from explorer.graph.errors import ExplorerValueError
 from explorer.runtime.options import checked
+from explorer.runtime.paths import Path
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quiet", action="store_true", help="show nothing")
 
 
-def start(args: argparse.Namespace, name: str = "trace", reads: Iterable[str] = ()) -> Recording | MetaRecording:
+def start(args: argparse.Namespace, name: str = "trace", reads: Iterable[Path] = ()) -> Recording | MetaRecording:
     """The context manager that the flags ask for."""
     options = checked(stats=args.stats, keep=args.keep, time=args.time, step=args.step, max_ops=args.max_ops)
     if not args.meta:

@@ -12,6 +12,7 @@ from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.runtime.live import Live
 from explorer.runtime.options import Options, checked
+from explorer.runtime.paths import Path
 from explorer.runtime.session import Session, traced_frame
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ _latest: Trace | None = None
 class Recording:
     """The context manager that `trace` gives. Each `with` makes a new Trace."""
 
-    def __init__(self, options: Options, name: str = "trace", reads: Iterable[str] = ()) -> None:
-        """`reads` names the notebook's variables that the code reads, which are captures if they are scalars."""
+    def __init__(self, options: Options, name: str = "trace", reads: Iterable[Path] = ()) -> None:
+        """`reads` are the paths to what the code reads, which are captures if they are scalars."""
         self._options, self._name, self._reads = options, name, tuple(reads)
         self._running: tuple[Session, Trace] | None = None
 
@@ -47,7 +48,7 @@ class Recording:
 class MetaRecording:
     """Like `Recording`, but from shapes alone, and it leaves everything as it was."""
 
-    def __init__(self, options: Options, name: str = "trace", reads: Iterable[str] = ()) -> None:
+    def __init__(self, options: Options, name: str = "trace", reads: Iterable[Path] = ()) -> None:
         self._options, self._name, self._reads = options, name, tuple(reads)
         self._running: tuple[MetaSession, Trace] | None = None
 

@@ -149,6 +149,7 @@ class State(Record, frozen=True):
     values: tuple[int, ...] = ()  # its versions in order; none if it was never touched
     gradient: int | None = None  # the last value that backward left in its `.grad`
     in_optimizer: bool | None = None  # None if no optimizer stepped
+    spoken_for: bool = False  # another optimizer holds it, whose turn it was not
 
 
 class Capture(Record, frozen=True):
@@ -232,3 +233,8 @@ class Graph(Record, frozen=True):
     findings: tuple[Finding, ...] = ()  # those that only the recorder could make; `analysis.findings` adds the rest
     failure: Failure | None = None
     origin: str = "run"  # or `meta`, `torchscript`, `export`, `fx`
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether the code ran on after recording had stopped."""
+        return any(finding.kind == "truncated" for finding in self.findings)

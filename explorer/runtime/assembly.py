@@ -90,6 +90,8 @@ class Assembly:
 
     def _op(self, index: int, event: Event) -> Op:
         tree, operator, extra = self._tree, event.operator, event.extra or _NOTHING
+        if not event.outputs and event.extra:  # it raised, or an interrupt came before its results were all noted
+            extra = replace(extra, results=(), writes=(), internal=False)
         forward_op = self._differentiate(event) if event.running or tree.differentiating is not None else None
         call, place = tree.locate(event.mark, event.instruction, operator.name.split(".")[1])
         phase = "backward" if event.running and place.phase == "forward" else place.phase
@@ -227,7 +229,7 @@ class Assembly:
             made = dict.fromkeys(value for index in members for value in ops[index].outputs)
             used = dict.fromkeys(value for index in members for value in ops[index].inputs)
             inputs = [value for value in used if value not in made and values[value].role in ("input", "activation")]
-            outputs = [value for value in made if last_use.get(value, 0) > members[-1]] or ops[members[-1]].outputs
+            outputs = [value for value in made if last_use.get(value, 0) > members[-1]] or [*ops[members[-1]].outputs]
             outputs = [value for value in outputs if values[value].role == "activation"]
             tree.calls[call] = replace(tree.calls[call], inputs=tuple(inputs), outputs=tuple(outputs))
 

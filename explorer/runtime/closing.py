@@ -1,17 +1,17 @@
 """What must be read from live objects at the moment a recording ends."""
 
+import contextlib
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from explorer.graph.model import Stats
 from explorer.runtime import search, staleness
-from explorer.runtime.identity import Version
 from explorer.runtime.names import NEARBY, VISITS
-from explorer.runtime.paths import Path
+from explorer.runtime.outside import SCALARS
+from explorer.runtime.paths import Path, resolve
 from explorer.runtime.recorder import Recorder
 
 _NOT_RESULTS = (torch.nn.Module, torch.optim.Optimizer, FunctionType, MethodType)
@@ -25,8 +25,9 @@ class Ending:
         self.structures: dict[str, tuple[Any, list[Any]]] = {}  # a container's pytree spec and its leaves
         self.stats: dict[int, Stats | None] = {}
         self.seconds: dict[int, float] = {}
+        self.scalars: dict[str, Any] = {}  # the Python captures, as the code left them
         self.serial = self.freed = 0
-        self.fused_steps: staleness.FusedSteps = {}
+        self.witnesses: staleness.Witnesses = {}
 
     def read(self, recorder: Recorder) -> None:
         """Read it all."""
@@ -37,7 +38,11 @@ class Ending:
             self._read_variables(recorder)
             optimizers = staleness.optimizers_in(recorder.names.scope)
             recorder.weights.finish(recorder.outside.arrivals, optimizers)
-            self.fused_steps = staleness.fused_steps(optimizers)
+            self.witnesses = staleness.witnesses(recorder.names.scope, optimizers, recorder.outside.arrivals)
+        for name, (path, _) in recorder.outside.scalars.items():
+            with contextlib.suppress(LookupError):
+                self.scalars[name] = resolve(path, recorder.names.scope)
+        self.scalars = {name: value for name, value in self.scalars.items() if issubclass(type(value), SCALARS)}
         if recorder.statistics:
             self.stats = recorder.statistics.collect()
         if recorder.clock:
@@ -62,21 +67,12 @@ class Ending:
                 for path, tensor in search.walk(
                     [root], VISITS if names.mentioned.get(root[0][2]) else NEARBY, deep=False
                 )
-                if issubclass(type(tensor), torch.Tensor) and (version := _made(recorder, tensor))
+                if issubclass(type(tensor), torch.Tensor) and (version := recorder.left_in_variable(tensor))
                 if path is root[0] or not isinstance(tensor, torch.nn.Parameter)
             ]
             self.variables += made
             if made and issubclass(type(root[1]), (tuple, list, dict)):
                 self.structures[root[0][2]] = _structure(recorder, root[1])
-
-
-def _made(recorder: Recorder, tensor: torch.Tensor) -> Version | None:
-    version = None if is_lazy(tensor) else recorder.identities.find(tensor)
-    if version is None or version.producer is None:
-        return None
-    if not version.requires_grad and tensor.requires_grad:
-        recorder.nodes.promote(version, tensor)
-    return version
 
 
 def _structure(recorder: Recorder, container: Any) -> tuple[Any, list[Any]]:

@@ -3,7 +3,7 @@
 import torch
 
 from explorer.runtime.arguments import PLAIN_TENSORS
-from explorer.runtime.sizes import nbytes
+from explorer.runtime.sizes import is_released, nbytes, span_of
 
 MIB = 2**20
 
@@ -11,11 +11,11 @@ MIB = 2**20
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
     """A detached copy, with the same strides where that costs little: kernels are chosen by them."""
     device = tensor.device if device is None or tensor.is_meta else torch.device(device)
-    if tensor._is_zerotensor():  # it has no memory to read
+    if tensor._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
     with torch.no_grad():
         if type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested:
-            span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            span = span_of(tensor)
             if not tensor.is_contiguous() and not tensor.is_quantized and 0 < span <= 4 * tensor.numel():
                 flat = tensor.as_strided((span,), (1,)).to(device, copy=True)
                 return flat.as_strided(tensor.shape, tensor.stride())
@@ -33,7 +33,7 @@ class Copies:
 
     def keep(self, value: int, tensor: torch.Tensor) -> None:
         """Copy a tensor if it fits."""
-        if value in self.tensors or value in self.left_out:
+        if value in self.tensors or value in self.left_out or is_released(tensor):
             return
         size = 0 if tensor.is_meta else nbytes(tensor) or 0
         if size > self._left:

@@ -1,6 +1,7 @@
 """Where the traced code's exception came from, and the tensors that were in play."""
 
 import ast
+import inspect
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -70,22 +71,56 @@ def locate_failure(raised: Raised, recorder: Recorder, error: BaseException, tra
             raised.given[mark] = values((variables.get("args"), variables.get("kwargs")), mark)
     _, raised.mark, raised.instruction = marked[-1]
     if raised.op is None:  # many checks are made before the first operator, in Python or in a composite
-        written = [step for step in marked if step[1].code.origin != "torch"] or marked
-        frame, mark, instruction = written[-1]
-        raised.operands = values(_mentioned(frame, instruction), mark)
+        last = max((index for index, step in enumerate(marked) if step[1].code.origin != "torch"), default=0)
+        frame, mark, instruction = marked[last]
+        if last + 1 < len(marked):  # one of torch's Python functions, whose own arguments are at hand
+            callee = marked[last + 1][0]
+            variables = variables_of(callee)
+            raised.operands = values([variables.get(name) for name in _parameters(callee)], mark)
+        else:
+            for operand in _operands(source_of(frame.f_code).expression(instruction).node):
+                named = _named(frame, operand)
+                raised.operands += values(named, mark) if named else _computed(recorder, mark, instruction, operand)
 
 
-def _mentioned(frame: FrameType, instruction: int) -> list[torch.Tensor]:
-    """The tensors that an instruction's expression names, from left to right."""
-    node = source_of(frame.f_code).expression(instruction).node
-    variables = {**frame.f_globals, **variables_of(frame)}
-    names = [part for part in ast.walk(node) if isinstance(part, ast.expr) and dotted(part)] if node else []
-    found: dict[int, torch.Tensor] = {}
-    for part in sorted(names, key=lambda part: (part.lineno, part.col_offset)):
-        first, *rest = (dotted(part) or "").split(".")
-        value = variables.get(first)
-        for name in rest:
-            stored = attributes_of(value)
-            value = {**stored.get("_buffers", {}), **stored.get("_parameters", {}), **stored}.get(name)
-        found |= {id(tensor): tensor for tensor in tensors_in(value, 1)[:8]}
-    return list(found.values())
+def _parameters(frame: FrameType) -> list[str]:
+    arguments = inspect.getargs(frame.f_code)
+    return [*arguments.args, *filter(None, (arguments.varargs, arguments.varkw))]
+
+
+def _operands(node: ast.AST | None) -> list[ast.expr]:
+    """The expressions whose values a call or an operator is given."""
+    match node:
+        case ast.Call(func=function, args=args, keywords=keywords):
+            given = [*([function.value] if isinstance(function, ast.Attribute) else []), *args]
+            given += [keyword.value for keyword in keywords]
+        case ast.BinOp() | ast.Compare() | ast.Subscript() | ast.AugAssign():
+            given = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        case _:
+            given = []
+    return [part for each in given for part in (each.elts if isinstance(each, ast.List | ast.Tuple) else [each])]
+
+
+def _named(frame: FrameType, operand: ast.expr) -> list[torch.Tensor]:
+    """The tensors that an operand is, if it is a name or a chain of attributes."""
+    first, *rest = (dotted(operand) or "").split(".")
+    value = {**frame.f_globals, **variables_of(frame)}.get(first)
+    for name in rest:
+        stored = attributes_of(value)
+        value = {**stored.get("_buffers", {}), **stored.get("_parameters", {}), **stored}.get(name)
+    return tensors_in(value, 1)[:8]
+
+
+def _computed(recorder: Recorder, mark: Mark, failing: int, operand: ast.expr) -> tuple[int, ...]:
+    """The result of the last operator that this very expression issued on the way to the failing instruction."""
+    source, wanted = source_of(mark.code.code), ast.dump(operand)
+    for event in reversed(recorder.events):
+        below, at = event.mark, event.instruction
+        while below is not mark and below.parent is not None:
+            below, at = below.parent, below.at
+        if below is not mark or at > failing:
+            break
+        node = source.expression(at).node
+        if node is not None and ast.dump(node) == wanted and not (event.extra and event.extra.internal):
+            return event.outputs[:1]
+    return ()

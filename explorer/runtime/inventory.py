@@ -9,7 +9,7 @@ from explorer.runtime.closing import Ending
 from explorer.runtime.identity import Geometry, Unusual, Version
 from explorer.runtime.paths import Path, root_of, text_of
 from explorer.runtime.recorder import Recorder
-from explorer.runtime.weights import Weight
+from explorer.runtime.weights import Weights
 
 _LONGEST = 200
 
@@ -50,7 +50,7 @@ class Inventory:
         for index, record in enumerate(self.values):
             if record.role in ("parameter", "buffer"):
                 named[record.name].append(index)
-        states = (_state(each, named, gradients, weights.in_optimizer(at)) for at, each in weights.by_address.items())
+        states = (_state(weights, address, named, gradients) for address in weights.by_address)
         self.states = tuple({state.name: state for state in states}.values())  # of models with one name, the last
         for state in self.states:
             for index in state.values if state.role == "parameter" else ():
@@ -90,8 +90,8 @@ class Inventory:
 
     def _python_captures(self) -> list[Capture]:
         return [
-            Capture(name, "python", True, None, self._defined_in((None, "variable", name)), repr(value)[:_LONGEST])
-            for name, value in self._recorder.outside.scalars.items()
+            Capture(name, "python", True, None, self._defined_in(root_of(path)), repr(value)[:_LONGEST])
+            for name, (path, value) in self._recorder.outside.scalars.items()
         ]
 
     def _gradients(self) -> dict[str, int]:
@@ -155,9 +155,8 @@ def _state_key(path: Path) -> Path:
     return path[2]  # type: ignore[no-any-return]
 
 
-def _state(
-    member: Weight, named: dict[str | None, list[int]], gradients: dict[str, int], in_optimizer: bool | None
-) -> State:
+def _state(weights: Weights, address: int, named: dict[str | None, list[int]], gradients: dict[str, int]) -> State:
+    member = weights.by_address[address]
     name, *others = dict.fromkeys(map(text_of, member.paths))
     shape, _, nbytes, _ = _describe(member.geometry) if member.geometry else (None,) * 4
     parent, step, _ = member.paths[0]
@@ -174,5 +173,6 @@ def _state(
         tuple(others),
         tuple(named.get(name, ())),
         gradients.get(name),
-        in_optimizer if member.role == "parameter" else None,
+        None if weights.stepped is None or member.role != "parameter" else address in weights.stepped,
+        address in weights.spoken_for,
     )

@@ -18,7 +18,7 @@ from explorer.runtime.events import EXPORTED, Event
 from explorer.runtime.identity import Version, shape_of
 from explorer.runtime.lazy import LazyTensor
 from explorer.runtime.outside import BY_VALUE_BUDGET
-from explorer.runtime.paths import root_of
+from explorer.runtime.paths import resolve, root_of
 from explorer.runtime.reads import use_of
 from explorer.runtime.replay import Plan, private_copies, same_shapes, where
 from explorer.runtime.session import Session
@@ -36,9 +36,9 @@ class Live:
         recorder, ending = session.recorder, session.ending
         self.graph = assembly.graph
         self._recipes = assembly.recipes
-        self._scope, self._serial, self._fused_steps = recorder.names.scope, ending.serial, ending.fused_steps
+        self._scope, self._serial, self._witnesses = recorder.names.scope, ending.serial, ending.witnesses
         self._arrivals = {arrival.version.id: arrival for arrival in recorder.outside.arrivals}
-        self._scalars = recorder.outside.scalars
+        self._scalars, self._scalars_left = recorder.outside.scalars, ending.scalars
         self._kept = recorder.outside.copies.tensors | (recorder.keeper.copies.tensors if recorder.keeper else {})
         extras = [(op, event.extra) for op, event in enumerate(recorder.events) if event.extra]
         self._random = {op: extra.random for op, extra in extras if extra.random}
@@ -51,7 +51,9 @@ class Live:
         """Each capture's status now, in the order of `Graph.captures`."""
         lookup = self._lookup()
         return [
-            self._scalar_status(capture.name) if capture.value is None else lookup.status(self._arrivals[capture.value])
+            self._scalar_status(capture.name, self._scalars[capture.name][1])
+            if capture.value is None
+            else lookup.status(self._arrivals[capture.value])
             for capture in self.graph.captures
         ]
 
@@ -61,7 +63,7 @@ class Live:
         for capture in self.graph.captures:
             try:
                 if capture.value is None:
-                    found[capture.name] = self._scope.lookup(capture.name)
+                    found[capture.name] = resolve(self._scalars[capture.name][0], self._scope)
                 elif capture.by_ref:
                     found[capture.name] = lookup.current(self._arrivals[capture.value])
             except LookupError:
@@ -94,6 +96,14 @@ class Live:
         """The assigned variables, computed again from the present captures or their replacements."""
         graph, lookup = self.graph, self._lookup()
         given = self._replacements(replacements)
+        if graph.is_truncated:
+            raise ExplorerError("Recording stopped at max_ops, so how the variables came about is unknown. Raise it.")
+        for name, left in self._scalars_left.items() if check else ():
+            if self._scalar_status(name, left) == self._scalar_status(name, self._scalars[name][1]) == "rebound":
+                raise ExplorerError(
+                    f"`{name}` was {self._scalars[name][1]!r} when traced, and a replay cannot follow a Python value "
+                    "that has changed. Trace again; check=False uses the recorded one."
+                )
         targets = [value for _, value in graph.variables]
         targets += [leaf.id for _, leaves in self._structures.values() for leaf in leaves if type(leaf) is Version]
         plan = Plan(graph, self._recipes, targets)
@@ -107,7 +117,7 @@ class Live:
                 continue
             status = lookup.status(arrival)
             if status == "gone":
-                name = graph.values[leaf].name
+                name = str(graph.values[leaf].name)
                 raise ExplorerError(f"`{name}` no longer exists. Give a replacement: replay({{{name!r}: ...}}).")
             leaves[leaf] = self._checked(leaf, lookup.current(arrival))
             changed = changed or status != "same"
@@ -125,19 +135,19 @@ class Live:
                     f"gap ({gap.cause}) and would not follow the new captures. check=False uses its recorded value."
                 )
         for index in decisions:
-            if self._reads[index] is EXPORTED:
+            if self._reads.get(index) is EXPORTED:
                 raise ExplorerError(
                     f"{where(graph, graph.ops[index])} hands a tensor to NumPy, whose work cannot be run again with "
                     "the new captures. check=False accepts the recorded path."
                 )
 
     def _lookup(self) -> Lookup:
-        return Lookup(self._scope, self._serial, self._fused_steps)
+        return Lookup(self._scope, self._serial, self._witnesses, self._arrivals.values())
 
-    def _scalar_status(self, name: str) -> Status:
+    def _scalar_status(self, name: str, then: object) -> Status:
         try:
-            now, then = self._scope.lookup(name), self._scalars[name]
-        except KeyError:
+            now = resolve(self._scalars[name][0], self._scope)
+        except LookupError:
             return "gone"
         return "same" if now is then or (type(now) is type(then) and now == then) else "rebound"
 
@@ -200,7 +210,8 @@ class Live:
         for code, instruction in set(self._readers.values()):
             own = code is scope.code
             uses[code, instruction] = use_of(code, instruction, self._roots if own else (), scope.line if own else 0)
-        return [
+        sized_by_data = [index for index in range(last) if self._recipes[index].operator.dynamic and ops[index].outputs]
+        return sized_by_data + [
             index
             for index, reader in self._readers.items()
             if ops[index].phase in phases

@@ -78,3 +78,27 @@ def name_uses(node: ast.AST) -> Iterator[tuple[str, int, bool]]:
         own = {name for loop in node.generators for name, _, _ in name_uses(loop.target)}
         uses = [use for use in uses if use[0] not in own]
     yield from uses
+
+
+def paths_read(cell: ast.AST) -> tuple[Any, ...]:
+    """The paths to what a cell reads from the notebook: variables, and parts of them such as `cfg.lr`."""
+    first_uses: dict[str, bool] = {}
+    for name, _, stored in name_uses(cell):
+        first_uses.setdefault(name, stored)
+
+    def path(node: ast.AST) -> Any:
+        match node:
+            case ast.Name(id=name) if first_uses.get(name) is False:
+                return None, "variable", name
+            case ast.Attribute(value=owner, attr=key, ctx=ast.Load()) if parent := path(owner):
+                return parent, "attribute", key
+            case ast.Subscript(owner, ast.Constant(str() | int() as key), ast.Load()) if parent := path(owner):
+                return parent, "item", key
+        return None
+
+    nodes = sorted((node for node in ast.walk(cell) if isinstance(node, ast.expr)), key=_place)
+    return tuple(dict.fromkeys(filter(None, map(path, nodes))))
+
+
+def _place(node: ast.expr) -> tuple[int, int]:
+    return node.lineno, node.col_offset

@@ -48,6 +48,7 @@ class Operator:
         self.ignored = namespace in ("prim", "profiler") or aten in _QUERIES
         self.collective = namespace in _COLLECTIVES
         self.random = torch.Tag.nondeterministic_seeded in tags
+        self.dynamic = torch.Tag.dynamic_output_shape in tags
         self.view = bool(getattr(func, "is_view", False)) or aten == "_unsafe_view"  # but `to` and such may copy
         self.detach = aten == "detach"
         self.constant = aten in ("lift_fresh", "lift_fresh_copy")

@@ -1,5 +1,6 @@
 """Tensors that the traced code uses but did not make, and the evidence that some came through a gap."""
 
+import contextlib
 import numbers
 import threading
 import weakref
@@ -16,8 +17,8 @@ from explorer.runtime.copies import MIB, Copies
 from explorer.runtime.events import NodeKey
 from explorer.runtime.frames import Code, Mark, marks
 from explorer.runtime.identity import Identities, Version, counter_of, storage_of
-from explorer.runtime.names import VISITS, Names, module_around
-from explorer.runtime.paths import Path, root_of
+from explorer.runtime.names import VISITS, Names, Owner, module_around
+from explorer.runtime.paths import Path, resolve, root_of, text_of
 from explorer.runtime.source import source_of
 
 BY_VALUE_BUDGET = 64 * MIB
@@ -50,8 +51,9 @@ class Outside:
         self.arrivals: list[Arrival] = []
         self.gaps: list[Gap] = []
         self.copies = Copies(BY_VALUE_BUDGET)
-        self.scalars: dict[str, Any] = {}  # Python values read from the notebook
+        self.scalars: dict[str, tuple[Path, Any]] = {}  # Python values read from the notebook
         self.globals_reached: dict[Code, dict[int, Path]] = {}  # by tensor address
+        self.scalars_read: dict[Code, list[str]] = {}
         self.exported: list[int] = []  # values handed to NumPy since the last one came back
         self._identities, self._names, self._nodes = identities, names, nodes
         self._from_threads: weakref.WeakKeyDictionary[Any, tuple[int, ...]] = weakref.WeakKeyDictionary()
@@ -105,21 +107,27 @@ class Outside:
             self.globals_reached[code] = {
                 tensor._cdata: path for path, tensor in found if issubclass(type(tensor), torch.Tensor)
             }
+            for path, module in found if code.has_self else ():
+                if issubclass(type(module), torch.nn.Module):  # its first parameter stands for it
+                    first = next(torch.nn.Module.named_parameters(module), None)
+                    self.globals_reached[code] |= {first[1]._cdata: path} if first else {}
             if names.scope.is_cell:
-                self.note_scalars(root for root in roots if not names.mentioned.get(root[0][2]))
+                self.note_scalars(path for path, _ in roots if not names.is_rebound(path))
+                self.scalars_read[code] = [text_of(path) for path, _ in roots if text_of(path) in self.scalars]
 
-    def note_scalars(self, variables: Iterable[search.Found]) -> None:
-        """Note the numbers, strings and booleans among some variables that the code reads."""
-        for (_, _, name), value in variables:
-            if issubclass(type(value), SCALARS):
-                self.scalars.setdefault(name, value)
+    def note_scalars(self, paths: Iterable[Path]) -> None:
+        """Note the numbers, strings and booleans among what the code reads."""
+        for path in paths:
+            with contextlib.suppress(LookupError):
+                if issubclass(type(value := resolve(path, self._names.scope)), SCALARS):
+                    self.scalars.setdefault(text_of(path), (path, value))
 
-    def read_as_global(self, address: int, mark: Mark) -> Path | None:
-        """The notebook global through which a function running inside a module reaches a tensor, if one does."""
+    def read_as_global(self, address: int, mark: Mark) -> tuple[Path, Owner] | None:
+        """The notebook global by which a function running inside a module reaches a tensor, and that module."""
         for above in marks(mark):
             path = self.globals_reached.get(above.code, {}).get(address)
-            if path is not None and module_around(above) is not None:
-                return path
+            if path is not None and (module := module_around(above)) is not None:
+                return path, module
         return None
 
     def _thread_evidence(self, tensor: torch.Tensor, predates: bool) -> tuple[int, ...] | None:
@@ -146,7 +154,7 @@ class Outside:
         version.requires_grad = tensor.requires_grad
         version.counter = counter_of(tensor)
         # A variable that the code itself binds, such as a loop's, names a tensor only in passing.
-        passing = role == "input" and path is not None and path[0] is None and self._names.is_rebound(path)
+        passing = role == "input" and path is not None and self._names.is_rebound(path)
         by_ref = path is not None and root_of(path)[1] != "unnamed" and not passing
         if not by_ref:
             self.copies.keep(version.id, tensor)

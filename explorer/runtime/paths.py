@@ -94,7 +94,8 @@ def descriptors_of(cls: type) -> tuple[Any, dict[str, Any]]:
 
 def attributes_of(owner: object) -> dict[str, Any]:
     """What an object stores itself, past any property or `__getattr__`."""
-    descriptor, slots = descriptors_of(type(owner))
+    cls: type = type(owner)
+    descriptor, slots = descriptors_of(cls)
     attributes = descriptor.__get__(owner) if descriptor else {}
     if slots:
         attributes = dict(attributes)
@@ -103,7 +104,7 @@ def attributes_of(owner: object) -> dict[str, Any]:
                 attributes[name] = slot.__get__(owner)
             except AttributeError:
                 continue
-    return attributes  # type: ignore[no-any-return]
+    return attributes
 
 
 def members_of(module: object) -> dict[str, Any]:

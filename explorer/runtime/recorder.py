@@ -3,6 +3,7 @@
 import dis
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -26,6 +27,7 @@ from explorer.runtime.options import Options
 from explorer.runtime.outside import Outside
 from explorer.runtime.owners import Owners
 from explorer.runtime.sizes import nbytes
+from explorer.runtime.source import origin_of
 from explorer.runtime.weights import Weights
 
 Tensor = torch.Tensor
@@ -123,6 +125,8 @@ class Recorder(TorchDispatchMode):
                 self._busy = True
                 return action(*arguments)
             except Exception as fault:
+                if _is_from_a_signal_handler(fault):
+                    raise
                 self.faults.append((len(self.events), f"{type(fault).__name__}: {fault}"))
                 return None
             finally:
@@ -237,6 +241,17 @@ class Recorder(TorchDispatchMode):
         self._blank.discard(version.block.id)
         return self.outside.changed(tensor, version, len(self.events))
 
+    def left_in_variable(self, tensor: Tensor) -> Version | None:
+        """The version of a tensor that the code made and left behind; None if it did not make it."""
+        version = None if is_lazy(tensor) else self.identities.find(tensor)
+        if version is None or version.producer is None:
+            return None
+        if version.block.id in self._blank:  # if anything filled it, that was not an operator
+            return self.outside.changed(tensor, version, len(self.events))
+        if not version.requires_grad and tensor.requires_grad:
+            self.nodes.promote(version, tensor)
+        return version
+
     def _after(self, op: int, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], result: Any) -> None:
         """Note an operator's results."""
         event, versions = self.events[op], self.identities.versions
@@ -306,6 +321,16 @@ class Recorder(TorchDispatchMode):
         made_empty = version.producer is not None and self.events[version.producer].operator.uninitialised
         if self.statistics and not made_empty and version.block.id not in self._blank:
             self.statistics.measure(version, tensor)
+
+
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    """Whether a handler cut in and raised, as a timeout does. It is given the frame that it interrupted."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if origin_of(frame.f_code.co_filename) != "machinery":
+            given = [part for value in frame.f_locals.values() for part in (value if type(value) is tuple else [value])]
+            if any(part is frame.f_back for part in given):
+                return True
+    return False
 
 
 def _why_no_grad() -> GradMode:

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from explorer.graph.model import Finding, Graph, Severity
 from explorer.runtime.copies import MIB
+from explorer.runtime.frames import marks
+from explorer.runtime.names import module_around
 from explorer.runtime.paths import root_of, text_of
 from explorer.runtime.session import Session
 
 _GAPS = {
-    "thread": "was made on another thread, which is not recorded",
+    "thread": "was made on another thread or process, which is not recorded",
     "numpy": "came back from NumPy, whose work is not recorded",
     "python": "was rebuilt from a Python list, so what it came from is not recorded",
     "kernel": "was written by something that bypasses torch's dispatcher",
@@ -24,6 +28,7 @@ def remarks(session: Session, graph: Graph) -> Iterator[Finding]:
         message = f"A tensor that `{graph.calls[op.call].name}` reads {_GAPS[gap.cause]}."
         yield _at(graph, gap.op, "unobserved", "info", message, graph.values[gap.value].name, gap.cause)
     yield from _hidden_state(session, graph)
+    yield from _hidden_scalars(session, graph)
 
 
 def _at(
@@ -82,15 +87,15 @@ def _hidden_state(session: Session, graph: Graph) -> Iterator[Finding]:
         return
     for index, op in enumerate(graph.ops):
         for value in suspects.intersection(op.inputs) if op.phase == "forward" else ():
-            path = outside.read_as_global(arrivals[value].address, recorder.events[index].mark)
-            module = graph.calls[op.call].module
-            if path is not None and not f"{module}.".startswith(f"{text_of(root_of(path))}."):
+            path, reader = outside.read_as_global(arrivals[value].address, recorder.events[index].mark) or (None, None)
+            if path is not None and reader is not None and root_of(path)[1:] != root_of(reader.path)[1:]:
+                module = text_of(reader.path)
                 suspects.discard(value)
                 message = (
                     f"`{module}` reads the global `{text_of(path)}` inside its forward, so its result depends on "
-                    "state that it does not own. Pass it as an argument, or register it as a buffer."
+                    "state that it does not own. Pass it as an argument, or make it a member."
                 )
-                yield _at(graph, index, "hidden_capture", "warning", message, text_of(path))
+                yield replace(_at(graph, index, "hidden_capture", "warning", message, text_of(path)), module=module)
         for value in with_history.intersection(op.inputs):
             with_history.discard(value)
             name = graph.values[value].name
@@ -104,3 +109,16 @@ def _hidden_state(session: Session, graph: Graph) -> Iterator[Finding]:
                 )
                 severity: Severity = "warning" if op.node is not None else "info"
                 yield _at(graph, index, "earlier_graph", severity, message, name)
+
+
+def _hidden_scalars(session: Session, graph: Graph) -> Iterator[Finding]:
+    """Information only, since sizes and rates are kept in globals on purpose."""
+    waiting = {code: names for code, names in session.recorder.outside.scalars_read.items() if names and code.has_self}
+    for index, event in enumerate(session.recorder.events if waiting else ()):
+        for mark in marks(event.mark):
+            if mark.code in waiting and (module := module_around(mark)) is not None:
+                for name in waiting.pop(mark.code):
+                    message = f"`{text_of(module.path)}` reads the global `{name}`, so any cell can change its result."
+                    yield replace(
+                        _at(graph, index, "hidden_capture", "info", message, name), module=text_of(module.path)
+                    )

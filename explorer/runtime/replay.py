@@ -155,7 +155,7 @@ def private_copies(graph: Graph, tensors: Mapping[int, torch.Tensor]) -> dict[in
     size = graph.storages[next(iter(values.values())).storage].nbytes or 0
     storage = torch.UntypedStorage(size, device=next(iter(tensors.values())).device)
     copies = {}
-    for index, tensor in tensors.items():
+    for index, tensor in reversed(list(tensors.items())):  # a later one may have been copied after a write
         value = values[index]
         copies[index] = tensor.new_empty(0).set_(storage, value.offset, value.shape, value.strides)
         distinct = tuple(slice(None) if stride else slice(1) for stride in value.strides)  # expanded ones overlap

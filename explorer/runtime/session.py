@@ -18,6 +18,7 @@ from explorer.runtime import closing
 from explorer.runtime.eager import Stance, running_eagerly
 from explorer.runtime.failure import Raised, hide_our_frames, locate_failure
 from explorer.runtime.options import Options
+from explorer.runtime.paths import Path
 from explorer.runtime.recorder import Recorder
 
 _recording = threading.Lock()
@@ -40,7 +41,7 @@ def _is_context_manager(frame: FrameType) -> bool:
 class Session:
     """Records the code that `frame` runs from now until `finish`."""
 
-    def __init__(self, frame: FrameType, options: Options, reads: Iterable[str] = ()) -> None:
+    def __init__(self, frame: FrameType, options: Options, reads: Iterable[Path] = ()) -> None:
         if not _recording.acquire(blocking=False):
             raise ExplorerError("A trace is already being recorded, and traces cannot be nested. Remove one of them.")
         self.options = options
@@ -57,7 +58,7 @@ class Session:
         try:
             self.recorder = Recorder(frame, options)
             self._active.callback(self.recorder.close)
-            self.recorder.outside.note_scalars(self.recorder.names.variables(reads))
+            self.recorder.outside.note_scalars(reads)
             self._whole.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._stepped)))
             if options.step in (None, 1):
                 self._start()

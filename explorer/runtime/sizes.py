@@ -35,6 +35,20 @@ def nbytes(tensor: Tensor) -> int | None:
         return None
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of its storage a dense tensor reaches over."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
+
+
+def is_released(tensor: Tensor) -> bool:
+    """Whether a tensor's storage was shrunk under it, as sharding and offloading do. Reading it would crash."""
+    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    needed = (tensor.storage_offset() + span_of(tensor)) * tensor.element_size()
+    return tensor.numel() > 0 and not tensor._is_zerotensor() and tensor.untyped_storage().nbytes() < needed
+
+
 def _special_nbytes(tensor: Tensor) -> int | None:
     if is_lazy(tensor):
         return None

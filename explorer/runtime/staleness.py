@@ -1,5 +1,6 @@
 """Whether a capture is still what the traced code saw, told without reading its data."""
 
+import contextlib
 import itertools
 import sys
 import weakref
@@ -15,11 +16,12 @@ from explorer.runtime import search
 from explorer.runtime.frames import user_frames, variables_of
 from explorer.runtime.identity import Block, counter_of, inspect, storage_of
 from explorer.runtime.names import NEARBY, VISITS
+from explorer.runtime.operators import STATISTICS
 from explorer.runtime.outside import Arrival
 from explorer.runtime.paths import Scope, attributes_of, resolve
 
-# The identity and version of each fused optimizer's step counter, by its parameter's address.
-FusedSteps = dict[int, frozenset[tuple[int, int | None]]]
+# By a tensor's address: the identity and version of the counters that move when it is written without a sign.
+Witnesses = dict[int, frozenset[tuple[int, int | None]]]
 
 _serials = itertools.count(1)
 # The last recording to write each living storage. Version counters miss many writes that recordings see.
@@ -45,9 +47,14 @@ def optimizers_in(scope: Scope) -> list[Any]:
     return [found for _, found in search.walk(roots, NEARBY, deep=False) if issubclass(type(found), Optimizer)]
 
 
-def fused_steps(optimizers: list[Any]) -> FusedSteps:
-    """Fused optimizers write without moving a parameter's version, but their step counters do move."""
-    steps: FusedSteps = {}
+def witnesses(scope: Scope, optimizers: list[Any], arrivals: Iterable[Arrival]) -> Witnesses:
+    """Fused optimizers and BatchNorm write without moving a version, but their counts of steps and batches do move."""
+    steps: Witnesses = {}
+    for arrival in arrivals:
+        if arrival.role == "buffer" and arrival.path and arrival.path[2] in STATISTICS:
+            with contextlib.suppress(LookupError):
+                if (batches := resolve((arrival.path[0], "_buffers", "num_batches_tracked"), scope)) is not None:
+                    steps[arrival.address] = frozenset({(batches._cdata, counter_of(batches))})
     for stored in map(attributes_of, optimizers):
         for group in stored.get("param_groups", ()):
             for parameter in group["params"] if group.get("fused") else ():
@@ -60,10 +67,10 @@ def fused_steps(optimizers: list[Any]) -> FusedSteps:
 class Lookup:
     """Finds a recording's by-reference captures as they are now. Make a new one for each question."""
 
-    def __init__(self, scope: Scope, serial: int, steps_then: FusedSteps) -> None:
+    def __init__(self, scope: Scope, serial: int, steps_then: Witnesses, arrivals: Iterable[Arrival]) -> None:
         self._scope, self._serial, self._steps_then = scope, serial, steps_then
         with torch._C.DisableTorchFunction():
-            self._steps_now = fused_steps(optimizers_in(scope))
+            self._steps_now = witnesses(scope, optimizers_in(scope), arrivals)
 
     def current(self, arrival: Arrival) -> Any:
         """What a capture's name leads to. Raises LookupError."""

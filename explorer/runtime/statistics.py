@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from explorer.graph.model import Stats
 from explorer.runtime.distributed import local
+from explorer.runtime.sizes import is_released
 
 CHUNK = 1 << 20  # elements reduced at once, which bounds scratch memory at about 20 MiB
 
@@ -47,6 +48,8 @@ def reduce(tensor: Tensor) -> Tensor | None:
             return None
         # Forward-mode autograd makes zero tensors that have no memory at all.
         if tensor._is_zerotensor() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return None
+        if is_released(tensor):
             return None
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             stored, implicit_zeros = _stored(local(tensor))

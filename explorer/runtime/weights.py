@@ -83,12 +83,7 @@ class Weights:
                 )  # fmt: skip
         if self.stepped and not self.stepped.isdisjoint(self.gradients):  # else the step was the stale optimizer's
             self.spoken_for = {tensor._cdata for optimizer in optimizers for tensor in parameters_of(optimizer)}
-
-    def in_optimizer(self, address: int) -> bool | None:
-        """Whether an optimizer that stepped holds a parameter. None if none did, or if it is another one's to step."""
-        if self.stepped is None or (address in self.spoken_for and address not in self.stepped):
-            return None
-        return address in self.stepped
+            self.spoken_for -= self.stepped
 
     def _read_tree(self, module: Any, path: Path, read: dict[int, Weight], above: tuple[int, ...]) -> None:
         members = members_of(module)

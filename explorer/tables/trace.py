@@ -8,7 +8,7 @@ import pandas as pd
 
 from explorer.analysis.modules import module_calls
 from explorer.graph.flow import enclosing_calls, uses
-from explorer.graph.model import Graph, Site, Stats, Status
+from explorer.graph.model import Graph, Site, State, Stats, Status
 from explorer.tables.frame import frame
 
 _META = {"shape": "object", "dtype": "string", "stop_gradient": "boolean", "device": "string", "nbytes": "Int64"}
@@ -93,12 +93,21 @@ def states(graph: Graph, role: str) -> pd.DataFrame:
         (
             state.name, state.module, *_meta(state), state.numel, ", ".join(state.tied_to) or None,
             sum(counts[value] for value in state.values), state.values[0] if state.values else None, state.gradient,
-            state.values[-1] if len(state.values) > 1 else None,
+            _updated(graph, state),
         )
         for state in graph.states
         if state.role == role
     )  # fmt: skip
     return frame(columns, rows)
+
+
+def _updated(graph: Graph, state: State) -> int | None:
+    """The last version, unless all that happened to the tensor was to be initialised before its first use."""
+    producer = graph.values[state.values[-1]].producer if state.values else None
+    if producer is None:
+        return None
+    made_here, op = graph.values[state.values[0]].producer is not None, graph.ops[producer]
+    return None if made_here and op.phase == "forward" and len(op.inputs) <= 1 else state.values[-1]
 
 
 def captures(graph: Graph, statuses: Sequence[Status] | None) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Small instances of real architectures. Each builder gives `(model, inputs)`, and `model(**inputs).loss` is a loss."""
+"""Small instances of real architectures. Each gives `(model, inputs)`, and `model(**inputs).loss` is a loss."""
 
 import torch
 import transformers
@@ -18,7 +18,12 @@ def gpt2(layers=2, **options):
 
 def bert(layers=2, **options):
     config = transformers.BertConfig(
-        num_hidden_layers=layers, hidden_size=64, num_attention_heads=4, intermediate_size=128, vocab_size=1000, **options
+        num_hidden_layers=layers,
+        hidden_size=64,
+        num_attention_heads=4,
+        intermediate_size=128,
+        vocab_size=1000,
+        **options,
     )
     return transformers.BertForMaskedLM(config), _tokens()
 

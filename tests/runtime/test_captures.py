@@ -14,6 +14,7 @@ from explorer.runtime import outside, search
 from tests.cases.outcomes import check
 
 SCALE = torch.tensor(2.0)
+ENCODER = nn.Linear(2, 2)
 
 
 def statuses(trace):
@@ -228,3 +229,23 @@ def test_history_from_before_the_trace():
     assert findings[findings.kind == "earlier_graph"][["subject", "severity"]].values.tolist() == [
         ["features", "warning"]
     ]
+
+
+def test_a_global_module_called_inside_forward_is_hidden_state():
+    class Net(nn.Module):
+        def forward(self, x):
+            return ENCODER(x)
+
+    net, x = Net(), torch.ones(2)
+    with explorer.trace() as trace:
+        net(x)
+    assert trace.findings()[["kind", "subject", "module"]].values.tolist() == [["hidden_capture", "ENCODER", "net"]]
+
+
+def test_batch_norm_trained_since_is_mutated():
+    norm, x = nn.BatchNorm1d(2).eval(), torch.randn(3, 2)
+    with explorer.trace() as trace:
+        norm(x)
+    assert statuses(trace)["norm.running_mean"] == "same"
+    norm.train()(x)
+    assert statuses(trace)["norm.running_mean"] == "mutated"

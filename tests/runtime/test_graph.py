@@ -319,6 +319,8 @@ def test_unusual_tensors(name, column, expected):
         (lambda model, x: x @ x, "@", [(2, 3), (2, 3)]),
         (lambda model, x: x.reshape(7), "x.reshape", [(2, 3)]),
         (lambda model, x: F.cross_entropy(x, x[0].long()), "F.cross_entropy", [(2, 3)]),
+        (lambda model, x: F.cross_entropy(x.T, x[:, 0].long()), "F.cross_entropy", [(3, 2), (2,)]),
+        (lambda model, x: x[:1].sin().reshape(x.shape), ".reshape", [(1, 3)]),
         (lambda model, x: nn.BatchNorm2d(3)(x), "BatchNorm2d", [(2, 3)]),
     ],
 )

@@ -78,6 +78,9 @@ def test_past_max_ops_the_code_runs_on():
     assert weights == train(torch.enable_grad())[0]
     assert len(trace.ops()) == 5
     assert list(trace.findings().kind) == ["truncated"]
+    for question in (trace.replay, lambda: trace.value("loss")):
+        with pytest.raises(explorer.ExplorerError, match="max_ops"):
+            question()
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -360,3 +361,31 @@ def test_torchs_operator_samples_are_unchanged():
     print(report)
     assert report["faults"] == []
     assert report["samples"] > 2 * report["entries"] > 100
+
+
+@pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
+@pytest.mark.parametrize("method", ["find", "output"])
+def test_a_signal_that_lands_in_the_recorder_reaches_the_user(method, error, monkeypatch):
+    def handler(number, frame):
+        raise error
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+
+    x, earlier = torch.ones(2), signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(error), explorer.trace() as trace:
+            monkeypatch.setattr(identity.Identities, method, interrupted)
+            x.add_(1)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert check(trace).findings().kind.item() == "error"
+
+
+def test_measuring_a_tensor_whose_memory_was_released():
+    x = torch.ones(10**6)
+    x.untyped_storage().resize_(0)
+    with explorer.trace(stats=True, keep="*") as trace:
+        x.view(-1, 2)
+    assert check(trace).tensors()["mean"].isna().all()

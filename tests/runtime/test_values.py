@@ -246,7 +246,7 @@ def test_data_that_the_code_loads_is_captured(tmp_path):
     torch.save(torch.arange(3.0), tmp_path / "x.pt")
     with explorer.trace() as trace:
         x = torch.load(tmp_path / "x.pt")
-        y = copy.deepcopy(x * 2)
+        y = x * 2
         x = None
     assert check(trace).captures()[["name", "by_ref"]].values.tolist() == [["x", False]]
     assert torch.equal(trace.value("y")(), y)
@@ -260,3 +260,14 @@ def test_a_hook_that_replaces_an_output_is_followed():
         model(x)
     assert torch.equal(trace.value("model.0")(), model[0](x))
     assert torch.equal(trace.value("model.1")(), model[:2](x))
+
+
+def test_what_a_kernel_filled_and_shapes_that_python_read():
+    packed = nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2, 1), [3, 2])
+    x = torch.tensor([1.0, 0.0])
+    with explorer.trace() as trace:
+        _, lengths = nn.utils.rnn.pad_packed_sequence(packed)
+        y = x * len(x.nonzero())
+    assert trace.value("lengths")().tolist() == lengths.tolist() == [3, 2]
+    with pytest.raises(explorer.ExplorerError, match="another shape"):
+        trace.replay({"x": y + 1})

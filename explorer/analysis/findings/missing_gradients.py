@@ -29,12 +29,12 @@ def find(lineage: Lineage) -> Iterator[Finding]:
     if not (lineage.refused or (lineage.starts and graph.failure is None)):
         return
     remarks = {finding.kind for finding in graph.findings}
-    if "truncated" in remarks:
+    if graph.is_truncated:
         return
     parameters = [state for state in graph.states if state.role == "parameter"]
     step = next((call.site for call in graph.calls if call.phase == "optimizer"), None)
     left_out = [state for state in parameters if state.gradient is not None and state.in_optimizer is False]
-    yield from (_not_in_optimizer(graph, state, step) for state in left_out)
+    yield from (_not_in_optimizer(graph, state, step) for state in left_out if not state.spoken_for)
     missing = [state for state in parameters if state.gradient is None]
     partly_seen = "earlier_graph" in remarks or any(gap.cause == "thread" for gap in graph.gaps)
     for finding in _explain(lineage, missing) if missing else ():

@@ -20,6 +20,7 @@ from explorer.runtime.assembly import Assembly
 from explorer.runtime.frames import variables_of
 from explorer.runtime.names import NEARBY
 from explorer.runtime.options import Options
+from explorer.runtime.paths import Path
 from explorer.runtime.session import Session
 from explorer.runtime.shapes.fakes import Fakes, is_present, unobserved
 from explorer.runtime.shapes.guard import Guard
@@ -39,7 +40,7 @@ class MetaSession:
         self._fakes = Fakes(self._place, _CPU, draws=True)
         self._sandbox = Sandbox(Guard(self._fakes), everything=True)
 
-    def begin(self, reads: Iterable[str]) -> None:
+    def begin(self, reads: Iterable[Path]) -> None:
         """Start on the rest of the frame's own code. `reads` is `Session`'s."""
         frame = self._frame
         with contextlib.ExitStack() as stack:
