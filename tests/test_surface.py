@@ -123,6 +123,7 @@ def test_a_public_name_has_an_example(name):
     assert ">>>" in getattr(explorer, name).__doc__
 
 
+@pytest.mark.filterwarnings("ignore:Statistics were not compared")
 @pytest.mark.parametrize("kind", MEMBERS)
 def test_members_and_their_signatures(kind, examples):
     assert sorted(described(examples[kind], name) for name in public(examples[kind])) == entries(MEMBERS[kind])

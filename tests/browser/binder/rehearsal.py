@@ -61,6 +61,7 @@ def launched(fill, tmp_path, monkeypatch):
     server = Server(tmp_path / "jupyter", prefix / "bin/python")
     shutil.copytree(repository, server.root, dirs_exist_ok=True, ignore=shutil.ignore_patterns("node_modules"))
     yield server
+    server.stop_kernels()
     server.stop()
     shutil.rmtree(prefix)
 
