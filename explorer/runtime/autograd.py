@@ -8,7 +8,7 @@ import torch
 
 from explorer.runtime.arguments import PLAIN_TENSORS, tensors_in
 from explorer.runtime.events import Event, NodeKey
-from explorer.runtime.identity import Identities, Version, storage_of
+from explorer.runtime.identity import Identities, Version
 
 current_node: Callable[[], Any] = torch._C._current_autograd_node
 next_sequence_nr = torch._C._autograd._get_sequence_nr
@@ -164,7 +164,5 @@ class Nodes:
 
     def _value(self, tensor: torch.Tensor) -> int | None:
         """The value that a saved tensor is. A Python number that autograd wrapped is none."""
-        version = self._identities.known.get(tensor._cdata)
-        if version is None or version.block.storage() is not storage_of(tensor):
-            version = self._identities.find(tensor)
+        version = self._identities.recognise(tensor) or self._identities.find(tensor)
         return None if version is None else version.id

@@ -159,6 +159,11 @@ class Identities:
             version.counter = sys.maxsize  # the two objects count their versions apart
         return self.caught_up(tensor, version) if version.writes != version.block.writes else version
 
+    def recognise(self, tensor: Tensor) -> Version | None:
+        """The version that a tensor last had, by its memory alone. Cheaper than `find`, and adds nothing."""
+        version = self.known.get(tensor._cdata)
+        return version if version is not None and version.block.storage() is storage_of(tensor) else None
+
     def caught_up(self, tensor: Tensor, version: Version) -> Version:
         """The version that follows from a write through another view of the same memory."""
         return self._add(tensor, version.block, version.geometry, version.block.writer, version)

@@ -89,9 +89,8 @@ class Outside:
         """Note a module call on a thread that the recording does not cover."""
         sources: list[int] = []
         for tensor in inputs:
-            version = self._identities.known.get(tensor._cdata)
-            known = version is not None and version.block.storage() is storage_of(tensor)
-            sources += [version.id] if version and known else self._from_threads.get(storage_of(tensor), ())
+            version = self._identities.recognise(tensor)
+            sources += [version.id] if version else self._from_threads.get(storage_of(tensor), ())
         for tensor in outputs:
             self._from_threads[storage_of(tensor)] = tuple(sources)
 

@@ -158,7 +158,7 @@ class Recorder(TorchDispatchMode):
         inputs, outputs = tensors_in(arguments), tensors_in(output)
         if torch._C._are_functorch_transforms_active():
             inputs, outputs = list(map(untransformed, inputs)), list(map(untransformed, outputs))
-        if self not in _get_current_dispatch_mode_stack():  # another thread, or the inside of an operator
+        if not _is_active(self):  # another thread, or the inside of an operator
             if threading.get_ident() != self.stack.thread:
                 self.outside.made_in_thread(inputs, outputs)
             return
@@ -170,7 +170,7 @@ class Recorder(TorchDispatchMode):
             if self.keeper and self.keeper.covers(mark):
                 self.keeper.keep(version, tensor)
         for tensor in inputs:
-            found = self.identities.find(tensor)
+            found = self.identities.recognise(tensor)
             given.append(None if found is None else found.id)
         self.returns.append(Return(mark, len(self.events), tuple(given), tuple(returned)))
 
@@ -321,6 +321,11 @@ class Recorder(TorchDispatchMode):
         made_empty = version.producer is not None and self.events[version.producer].operator.uninitialised
         if self.statistics and not made_empty and version.block.id not in self._blank:
             self.statistics.measure(version, tensor)
+
+
+def _is_active(mode: Recorder) -> bool:
+    top = torch._C._len_torch_dispatch_stack() - 1
+    return top >= 0 and (torch._C._get_dispatch_stack_at(top) is mode or mode in _get_current_dispatch_mode_stack())
 
 
 def _is_from_a_signal_handler(error: Exception) -> bool:
