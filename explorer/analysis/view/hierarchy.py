@@ -126,7 +126,8 @@ class _Builder:
         too_deep = self._depths[index] > _MAX_DEPTH and any(child.kind != "op" for child in children)
         if len(children) > 1 and not too_deep:
             children = self._arrange(call, children)
-        if index == self._blamed:
+        # A step that did nothing is shown too: that is what a stale optimizer looks like.
+        if index == self._blamed or (not children and call.kind == "call" and call.phase == "optimizer"):
             self._children[parent].append(self._box(index, split_into_ranges(children)))
         elif too_deep or not children or (len(children) <= _FEW and self._is_wrapper(call, children)):
             self._children[parent] += children

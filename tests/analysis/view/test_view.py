@@ -7,6 +7,7 @@ from torch import nn
 import explorer
 from explorer.analysis.view import View
 from tests.analysis.view.samples import Block, Stack, forward, stack_step, step
+from tests.cases.models import gpt2
 
 
 def names(tensors):
@@ -192,3 +193,19 @@ def test_overlay_counts_a_module_once_however_often_it_ran():
 def test_overlay_refuses_an_index_that_names_nothing(stray):
     with pytest.raises(explorer.ExplorerError, match="neither an operator id nor a module"):
         stack_step().overlay({stray: 1.0})
+
+
+def test_a_step_that_did_nothing_has_a_box():
+    stale, model, x = torch.optim.SGD(nn.Linear(2, 2).parameters(), lr=1), nn.Linear(2, 2), torch.ones(2)
+    with explorer.trace() as trace:
+        model(x).sum().backward()
+        stale.step()
+    assert View(trace.graph).level("").nodes[-1].label == "stale.step()"
+
+
+def test_generation_opens_one_pass_of_its_loop_and_no_more():
+    model, inputs = gpt2()
+    with explorer.trace() as trace:
+        model.eval().generate(inputs["input_ids"], max_new_tokens=4)
+    view = View(trace.graph)
+    assert [view.node(key).kind for key in view.overview().open][-2:] == ["repeat", "group"]
