@@ -2,7 +2,7 @@
 
 python benchmarks/llama_70b.py
 
-Each run has a process of its own. Times are CPU seconds, the least of three, for the step and the finished graph.
+Each run has a process of its own. Times are CPU seconds, the lesser of two, for the step and the finished graph.
 """
 
 import json
@@ -10,6 +10,7 @@ import resource
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import transformers
@@ -66,7 +67,8 @@ def measure(run: str, masked: bool) -> dict[str, float]:
 def main() -> int:
     missed = False
     for masked in (False, True):
-        rounds = [(measure("bare", masked), measure("traced", masked)) for _ in range(3)]
+        with ThreadPoolExecutor() as pool:  # side by side, so that other load slows both alike
+            rounds = [list(pool.map(measure, ("bare", "traced"), (masked, masked))) for _ in range(2)]
         floor, ours = (min(runs, key=lambda run: run["seconds"]) for runs in zip(*rounds, strict=True))
         ratio = ours["seconds"] / floor["seconds"]
         print(
