@@ -26,8 +26,8 @@ from explorer.api.recording import load as load_file
 from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError
 from explorer.readers import programs
-from explorer.runtime import notebook
-from explorer.runtime.paths import Path
+from explorer.runtime.naming import notebook
+from explorer.runtime.naming.paths import Path
 
 _HEADER = re.compile(r"%%trace(?:\s+(.*))?", re.DOTALL)
 _LEADING_OPTIONS = re.compile(r"""(?:--(?:keep|step|max-ops)[= ]\s*(?:'[^']*'|"[^"]*"|\S+)\s*|--[a-z]\S*\s*)*""")

@@ -15,8 +15,8 @@ from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
 from explorer.graph.file import write_atomically
 from explorer.graph.model import Record
 from explorer.readers import files, programs, torchscript
-from explorer.runtime import editing, exporting, holdings, listing, members, script
-from explorer.runtime.watching import Watcher
+from explorer.runtime.models import editing, exporting, holdings, listing, members, script
+from explorer.runtime.models.watching import Watcher
 
 if TYPE_CHECKING:
     import pandas as pd

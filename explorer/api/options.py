@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from explorer.api.recording import MetaRecording, Recording
 from explorer.graph.errors import ExplorerValueError
-from explorer.runtime.options import checked
-from explorer.runtime.paths import Path
+from explorer.runtime.naming.paths import Path
+from explorer.runtime.recording.options import checked
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError, ExplorerTypeError
-from explorer.runtime.live import Live
-from explorer.runtime.options import Options, checked
-from explorer.runtime.paths import Path
-from explorer.runtime.session import Session, traced_frame
+from explorer.runtime.naming.paths import Path
+from explorer.runtime.recording.options import Options, checked
+from explorer.runtime.recording.session import Session, traced_frame
+from explorer.runtime.values.live import Live
 
 if TYPE_CHECKING:
     from explorer.runtime.shapes.tracing import MetaSession

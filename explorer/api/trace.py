@@ -14,8 +14,8 @@ from explorer.analysis.view import View
 from explorer.graph import file
 from explorer.graph.errors import ExplorerError
 from explorer.graph.model import Graph, Status
-from explorer.runtime.lazy import LazyTensor
-from explorer.runtime.live import Live
+from explorer.runtime.values.lazy import LazyTensor
+from explorer.runtime.values.live import Live
 
 if TYPE_CHECKING:
     import graphviz

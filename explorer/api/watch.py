@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from explorer.graph.inventory import HistoryRow
-from explorer.runtime.watching import Watcher
+from explorer.runtime.models.watching import Watcher
 
 if TYPE_CHECKING:
     import pandas as pd

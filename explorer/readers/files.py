@@ -15,7 +15,7 @@ from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
 from explorer.graph.lint import lint
 from explorer.graph.model import Finding, Graph
 from explorer.readers import formats, pt2, torchscript
-from explorer.runtime import script
+from explorer.runtime.models import script
 
 PathLike = str | os.PathLike[str]
 

@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from explorer.graph.model import Value
 from explorer.readers.builder import Builder, Ref
-from explorer.runtime import holdings
+from explorer.runtime.models import holdings
 from explorer.runtime.sizes import nbytes
 
 

@@ -11,7 +11,7 @@ from explorer.graph.model import Graph, Value
 from explorer.readers import state
 from explorer.readers.builder import Builder, Text, non_tensor, refs
 from explorer.readers.sites import Frames, from_source_range
-from explorer.runtime import members, script
+from explorer.runtime.models import members, script
 
 
 def read(program: Any, method: str = "forward") -> Graph:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 import explorer
 from explorer.graph import file
 from explorer.graph.lint import lint
-from explorer.runtime.source import short_name
+from explorer.runtime.naming.source import short_name
 from tests.cases.models import gpt2
 from tests.cases.programs import CASES
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from explorer.graph.meta import MetaInfo
-from explorer.runtime.arguments import PLAIN_TENSORS
+from explorer.runtime.recording.arguments import PLAIN_TENSORS
 
 SIZE = 4096
 _MODULES = frozenset({

@@ -14,10 +14,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from explorer.graph.errors import ExplorerError
 from explorer.graph.meta import MetaInfo
-from explorer.runtime import autograd
-from explorer.runtime.arguments import tensors_in
-from explorer.runtime.identity import untransformed
-from explorer.runtime.operators import Operator, describe
+from explorer.runtime.recording import autograd
+from explorer.runtime.recording.arguments import tensors_in
+from explorer.runtime.recording.identity import untransformed
+from explorer.runtime.recording.operators import Operator, describe
 from explorer.runtime.shapes.known import Known
 from explorer.runtime.shapes.unknowns import NEEDS_DATA, Sizes
 

@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 
 from explorer.graph.errors import ExplorerError
 from explorer.graph.meta import MetaInfo
-from explorer.runtime.arguments import tensors_in
+from explorer.runtime.recording.arguments import tensors_in
 from explorer.runtime.shapes.fakes import Fakes, is_real, unobserved
 from explorer.runtime.shapes.unknowns import NEEDS_DATA, unread
 

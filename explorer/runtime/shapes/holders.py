@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from explorer.runtime import script
-from explorer.runtime.paths import descriptors_of
+from explorer.runtime.models import script
+from explorer.runtime.naming.paths import descriptors_of
 
 EMPTY = object()  # an unset slot or cell
 

@@ -10,15 +10,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.graph.meta import MetaInfo
-from explorer.runtime.arguments import tensors_in
-from explorer.runtime.eager import Stance, running_eagerly
+from explorer.runtime.naming.source import origin_of
+from explorer.runtime.recording.arguments import tensors_in
+from explorer.runtime.recording.eager import Stance, running_eagerly
 from explorer.runtime.shapes.fakes import Fakes, is_present, is_real, unobserved
 from explorer.runtime.shapes.guard import Guard
 from explorer.runtime.shapes.nesting import map_leaves
 from explorer.runtime.shapes.probing import by_trial
 from explorer.runtime.shapes.sandbox import Sandbox
 from explorer.runtime.shapes.unknowns import NEEDS_DATA, UndecidedError, Unread
-from explorer.runtime.source import origin_of
 
 _SHOWN = 8  # operands in a message
 

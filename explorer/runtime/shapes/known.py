@@ -11,8 +11,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._mode_utils import no_dispatch
 
-from explorer.runtime.arguments import tensors_in
-from explorer.runtime.operators import Operator
+from explorer.runtime.recording.arguments import tensors_in
+from explorer.runtime.recording.operators import Operator
 
 Tensor = torch.Tensor
 LIMIT = 4096  # elements

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from explorer.graph.meta import MetaInfo
-from explorer.runtime.paths import attributes_of
+from explorer.runtime.naming.paths import attributes_of
 from explorer.runtime.shapes.holders import holders_of, same
 
 LEAVES = (torch.Tensor, MetaInfo, torch.SymInt, torch.SymFloat, torch.SymBool)

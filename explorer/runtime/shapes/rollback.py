@@ -19,11 +19,11 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from explorer.graph.errors import ExplorerError
-from explorer.runtime import search
-from explorer.runtime.paths import attributes_of
+from explorer.runtime.naming import search
+from explorer.runtime.naming.paths import attributes_of
+from explorer.runtime.naming.source import origin_of
 from explorer.runtime.shapes.holders import Holder, holders_of, mapping, same
 from explorer.runtime.shapes.nesting import tuple_like
-from explorer.runtime.source import origin_of
 
 _ATOMS = search.ATOMS - {set, frozenset} | {object, types.CodeType}
 # What these packages' objects have done to the world cannot be undone, so their own state must not be either.

@@ -16,8 +16,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from explorer.graph.errors import ExplorerError
-from explorer.runtime.arguments import tensors_in
-from explorer.runtime.paths import attributes_of
+from explorer.runtime.naming.paths import attributes_of
+from explorer.runtime.recording.arguments import tensors_in
 from explorer.runtime.shapes.fakes import is_real, unobserved
 from explorer.runtime.shapes.guard import Guard
 from explorer.runtime.shapes.rollback import Rollback

@@ -15,13 +15,13 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from explorer.graph.errors import ExplorerValueError
 from explorer.graph.meta import MetaInfo
 from explorer.graph.model import Finding, Graph
-from explorer.runtime import search
-from explorer.runtime.assembly import Assembly
-from explorer.runtime.frames import variables_of
-from explorer.runtime.names import NEARBY
-from explorer.runtime.options import Options
-from explorer.runtime.paths import Path
-from explorer.runtime.session import Session
+from explorer.runtime.assembly.builder import Assembly
+from explorer.runtime.naming import search
+from explorer.runtime.naming.names import NEARBY
+from explorer.runtime.naming.paths import Path
+from explorer.runtime.recording.frames import variables_of
+from explorer.runtime.recording.options import Options
+from explorer.runtime.recording.session import Session
 from explorer.runtime.shapes.fakes import Fakes, is_present, unobserved
 from explorer.runtime.shapes.guard import Guard
 from explorer.runtime.shapes.nesting import map_leaves

@@ -22,14 +22,14 @@ from explorer.graph.meta import evaluate
 SAMPLES = 6  # of each entry with and without gradients, spread over its first hundred
 
 
-def samples(entry):
+def samples(entry, count):
     dtypes = entry.supported_dtypes("cpu")
     if not dtypes:
         return
     dtype = torch.float32 if torch.float32 in dtypes else min(dtypes, key=str)
     for grad in (False, True) if entry.supports_autograd and dtype.is_floating_point else (False,):
         found = list(itertools.islice(entry.sample_inputs("cpu", dtype, requires_grad=grad), 100))
-        yield from random.Random(grad).sample(found, min(SAMPLES, len(found)))
+        yield from random.Random(grad).sample(found, min(count, len(found)))
 
 
 def agree(inferred, real, size):
@@ -76,7 +76,8 @@ def main(named):
     report = {"entries": 0, "answered": 0, "samples": 0, "refused": [], "wrong": []}
     for entry in entries:
         torch.manual_seed(0)
-        outcomes = [outcome for sample in samples(entry) if (outcome := check(entry, sample, named))]
+        chosen = samples(entry, 1 if named else SAMPLES)  # symbols are slow
+        outcomes = [outcome for sample in chosen if (outcome := check(entry, sample, named))]
         report["entries"] += bool(outcomes)
         report["answered"] += set(outcomes) == {"right"}
         report["samples"] += len(outcomes)

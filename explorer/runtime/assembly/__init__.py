@@ -1,0 +1,1 @@
+"""From a finished recording to a `Graph`."""

@@ -1,0 +1,70 @@
+"""Floating-point operations, by torch's own formulas and a few more. What has no formula is unknown."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils import flop_counter
+from torch.utils._python_dispatch import _disable_current_modes
+
+from explorer.runtime.recording.arguments import fill, split
+from explorer.runtime.recording.identity import Geometry
+from explorer.runtime.recording.operators import Operator
+
+aten = torch.ops.aten
+
+
+def _attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> int:
+    """Two products: the scores, then the mixture. Grouped keys are used once for each query head."""
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])  # type: ignore[no-any-return]
+
+
+def _attention_backward(gradient: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> int:
+    """The scores again, then two products for each of the forward ones."""
+    return 2 * math.prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])  # type: ignore[no-any-return]
+
+
+_FORMULAS: dict[Any, Callable[..., int]] = {
+    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+}
+
+
+def _is_composite(operator: Operator) -> bool:
+    name = operator.func.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, "CompositeImplicitAutograd"
+    )
+
+
+def count(
+    operator: Operator,
+    template: tuple[Any, ...],
+    keywords: tuple[str, ...],
+    inputs: Sequence[Geometry],
+    outputs: Sequence[Geometry],
+    results: tuple[int, ...],
+) -> int | None:
+    """The FLOPs of one call."""
+    if operator.uninitialised:
+        return 0
+    packet = getattr(operator.func, "overloadpacket", None)
+    formula = _FORMULAS.get(packet) or flop_counter.flop_registry.get(packet)
+    if not (outputs and (formula or _is_composite(operator))) or any(geometry[1] is None for geometry in inputs):
+        return None
+    try:
+        # A formula that torch wrapped takes shapes, like ours. Others want tensors.
+        if formula is not None and (packet in _FORMULAS or hasattr(formula, "__wrapped__")):
+            shapes = dict(zip(results, (geometry[0] for geometry in outputs), strict=False))
+            shape = shapes[0] if operator.single_return else [shapes.get(index) for index in range(max(shapes) + 1)]
+            args, kwargs = split(fill(template, (geometry[0] for geometry in inputs)), keywords)
+            return int(getattr(formula, "__wrapped__", formula)(*args, out_shape=shape, **kwargs))
+        # Under inference mode a composite arrives whole, and only running it shows its parts.
+        with _disable_current_modes(), flop_counter.FlopCounterMode(display=False) as counter:
+            stand_ins = (torch.empty_strided(g[0], g[1], dtype=g[3], device="meta") for g in inputs)
+            args, kwargs = split(fill(template, stand_ins), keywords)
+            operator.func(*args, **kwargs)
+        return counter.get_total_flops() or None
+    except Exception:  # a formula may refuse any shape
+        return None

@@ -1,0 +1,46 @@
+"""Divides an optimizer's step by module and parameter, so that each update can be found."""
+
+from msgspec.structs import replace
+
+from explorer.graph.model import Op
+from explorer.runtime.assembly.calls import CallTree
+from explorer.runtime.assembly.inventory import Inventory
+from explorer.runtime.naming.names import Names
+from explorer.runtime.naming.paths import text_of
+
+
+def divide_by_parameter(tree: CallTree, ops: list[Op], inventory: Inventory, names: Names) -> None:
+    """Move each optimizer operator that serves a single parameter into a box for that parameter."""
+    stepping = [index for index, op in enumerate(ops) if op.phase == "optimizer"]
+    if not stepping:
+        return
+    owner_of: dict[int | None, str] = dict(inventory.owner_of.items())
+    states = {state.name: state for state in inventory.states}
+    called = {call.module: call.name for call in tree.calls if call.kind == "module"}
+    types = {text_of(owner.path): owner.type for owner in names.owners.values()}
+    boxes: dict[tuple[int, str], int] = {}
+    for index in stepping:
+        op = ops[index]
+        storages = [inventory.values[value].storage for value in (*op.inputs, *op.outputs)]
+        served = {owner_of[storage] for storage in storages if storage in owner_of}
+        if len(served) != 1 or (state := states.get(served.pop())) is None:
+            continue
+        for storage in storages[len(op.inputs) :]:
+            owner_of[storage] = state.name
+        if (op.call, state.name) not in boxes:
+            tree.moment, parent = index, op.call
+            for path in _prefixes(state.module):
+                if path in called or (path == state.module and path in types):  # containers get no box in forward
+                    if (op.call, path) not in boxes:
+                        boxes[op.call, path] = tree.add(
+                            "module", called.get(path) or types[path], parent, "optimizer", path
+                        )
+                    parent = boxes[op.call, path]
+            label = state.name.removeprefix(f"{state.module}.")
+            boxes[op.call, state.name] = tree.add("update", label, parent, "optimizer", state.module)
+        ops[index] = replace(op, call=boxes[op.call, state.name])
+
+
+def _prefixes(path: str | None) -> list[str]:
+    parts = path.split(".") if path else []
+    return [".".join(parts[: length + 1]) for length in range(len(parts))]

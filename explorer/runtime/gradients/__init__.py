@@ -1,0 +1,1 @@
+"""What each derivative formula and each autograd.Function reads."""

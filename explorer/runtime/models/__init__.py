@@ -1,0 +1,1 @@
+"""Live modules, for `Model`."""

@@ -1,0 +1,154 @@
+"""Changes to a live model. Each is checked in full before anything is written."""
+
+import copy
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
+
+from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
+from explorer.runtime import distributed
+from explorer.runtime.models import holdings, members, script
+
+Values = Mapping[str, Any] | Iterable[Any]
+
+
+def set_parameters(root: nn.Module, values: Values) -> None:
+    """Copy values into parameters in place, so that ties and optimizers stay as they are."""
+    targets = members.tensors(root, "buffer") | members.tensors(root, "parameter")
+    writes: dict[int, tuple[str, Tensor, Tensor]] = {}
+    for name, value in _by_name(root, values).items():
+        if name not in targets:
+            raise ExplorerValueError(_no_such_parameter(root, name, targets))
+        target = targets[name]
+        source = _checked(name, target, value)
+        first, _, earlier = writes.setdefault(id(target), (name, target, source))
+        if earlier is not source and not torch.equal(earlier, source.to(earlier)):
+            raise ExplorerValueError(f"`{first}` and `{name}` are tied, and were given different values. Give one.")
+    written = {_memory(target) for _, target, _ in writes.values()}
+    with torch.no_grad():
+        # A value may itself be about to be overwritten, as when two layers are swapped.
+        staged = [
+            (target, source.clone() if _memory(source) in written else source) for _, target, source in writes.values()
+        ]
+        for target, source in staged:
+            with torch.inference_mode(target.is_inference()), torch.no_grad():
+                target.copy_(source)
+
+
+def _by_name(root: nn.Module, values: Values) -> Mapping[str, Any]:
+    if isinstance(values, Mapping):
+        return values
+    if isinstance(values, Tensor | str) or not isinstance(values, Iterable):
+        raise ExplorerTypeError(f"Give the values as a dict by name or a list in order, not a {type(values).__name__}.")
+    names, listed = [entry.names[0] for entry in holdings.held(root, "parameter")], list(values)
+    if len(listed) != len(names):
+        raise ExplorerValueError(
+            f"The model has {len(names)} parameters and got {len(listed)} values. "
+            "Give one for each row of parameters(), or a dict by name."
+        )
+    return dict(zip(names, listed, strict=True))
+
+
+def _no_such_parameter(root: nn.Module, name: str, known: Iterable[str]) -> str:
+    if any(name in entry.names for entry in holdings.held(root, "parameter")):
+        return f"`{name}` is packed by quantization and cannot be written. Set it in the float model, then quantize."
+    close = difflib.get_close_matches(str(name), list(known), n=1)
+    return f"The model has no parameter `{name}`. " + (f"Did you mean `{close[0]}`?" if close else "See parameters().")
+
+
+def _checked(name: str, target: Tensor, value: Any) -> Tensor:
+    if is_lazy(target):
+        raise ExplorerValueError(f"`{name}` is lazy and has no shape yet. Run the model once first.")
+    if target.is_meta:
+        raise ExplorerValueError(f"`{name}` is on the meta device and holds no data. Call to_empty(device=...) first.")
+    try:
+        source = torch.as_tensor(value, dtype=None if hasattr(value, "dtype") else target.dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ExplorerTypeError(f"The value for `{name}` is a {type(value).__name__}. Give a tensor.") from error
+    if is_lazy(source) or source.is_meta:
+        raise ExplorerValueError(f"The value for `{name}` holds no data. Give a tensor that is neither meta nor lazy.")
+    for quality, read in _MUST_MATCH.items():
+        if read(source) != read(target):
+            raise ExplorerValueError(
+                f"`{name}` has {quality} {read(target)} and its value has {read(source)}. Convert the value first."
+            )
+    if target.layout is torch.strided and any(n > 1 and not step for n, step in zip(target.shape, target.stride())):  # noqa: B905
+        raise ExplorerValueError(f"`{name}` is expanded, so its elements share memory. Make it contiguous first.")
+    return source
+
+
+def _number_kind(tensor: Tensor) -> str:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return "complex" if tensor.is_complex() else "floating point"
+    return str(tensor.dtype) if tensor.is_quantized else "integer"
+
+
+_MUST_MATCH: dict[str, Callable[[Tensor], object]] = {
+    "layout": lambda tensor: "nested" if tensor.is_nested else tensor.layout,
+    "shape": lambda tensor: tuple(tensor.shape),
+    "dtype": _number_kind,
+    "placement": lambda tensor: (distributed.placement(tensor) or ["none"])[0],
+}
+
+
+def _memory(tensor: Tensor) -> int | None:
+    """The address of a tensor's storage. All that have none get None, and so count as overlapping."""
+    try:
+        return distributed.local(tensor).untyped_storage().data_ptr()
+    except RuntimeError:
+        return None
+
+
+def set_trainable(root: nn.Module, glob: str, trainable: bool) -> None:
+    """Set `requires_grad` of the parameters with a matching name. Those that can have no gradient stay frozen."""
+    if not isinstance(glob, str):
+        raise ExplorerTypeError(f"Give a pattern of names such as 'encoder.*', not a {type(glob).__name__}.")
+    parameters = members.tensors(root, "parameter")
+    matched = {name: parameter for name, parameter in parameters.items() if fnmatchcase(name, glob)}
+    if not matched and glob != "*":
+        wider = [wide for wide in (f"{glob}.*", f"*{glob}*") if any(fnmatchcase(name, wide) for name in parameters)]
+        advice = f"Did you mean {wider[0]!r}?" if wider else "See the names in parameters()."
+        raise ExplorerValueError(f"No parameter matches {glob!r}. {advice}")
+    for name, parameter in matched.items():
+        if not parameter.is_leaf or (trainable and not is_lazy(parameter) and parameter.is_inference()):
+            raise ExplorerValueError(f"`{name}` is computed or was made in inference mode. Change a clone() instead.")
+    for parameter in matched.values():
+        parameter.requires_grad = trainable and (parameter.dtype.is_floating_point or parameter.dtype.is_complex)
+
+
+def clone(root: nn.Module) -> nn.Module:
+    """A deep copy, also where `copy.deepcopy` gives up or gives parameters that cannot be trained."""
+    copies: dict[int, Any] = {}
+    inside_script: set[int] = set()
+    for _, module in members.walk(root):
+        if not script.is_scripted(module):
+            for value in tree_leaves([*vars(module).values()]):
+                if isinstance(value, Tensor) and (twin := _copy_if_awkward(value)) is not None:
+                    copies[id(value)] = twin
+        elif id(module) not in inside_script:
+            inside_script.update(id(part) for _, part in members.walk(module))
+            copies[id(module)] = script.duplicate(module)
+    try:
+        return copy.deepcopy(root, copies)
+    except Exception as error:
+        raise ExplorerValueError(
+            f"{script.type_name(root)} cannot be copied ({error}). Build another and use set_parameters() instead."
+        ) from error
+
+
+def _copy_if_awkward(tensor: Tensor) -> Tensor | None:
+    """A copy of a tensor that refuses `deepcopy`, or None for any other."""
+    if is_lazy(tensor):
+        return type(tensor)(tensor.requires_grad, tensor.device, tensor.dtype)  # type: ignore[call-arg, arg-type]
+    if not tensor.is_leaf:  # `weight_norm` and cached activations leave these on a module.
+        return tensor.detach().clone()
+    if tensor.layout is torch.strided:
+        return None
+    twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return nn.Parameter(twin, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else twin

@@ -1,0 +1,108 @@
+"""Turning live code into programs: a function into a saveable module, and a module into ONNX."""
+
+import importlib.util
+import inspect
+import io
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from explorer.graph.errors import ExplorerError, ExplorerTypeError, ExplorerValueError
+from explorer.runtime.models import members, script
+
+Parameters = Mapping[str, Tensor] | Iterable[Tensor] | nn.Module | None
+
+
+def from_function(fn: Callable[..., Any], inputs: Any, parameters: Parameters) -> nn.Module:
+    """Trace `fn` into a TorchScript module that has `parameters` as its own."""
+    if not callable(fn):
+        raise ExplorerTypeError(f"from_function needs a function or a module, not a {type(fn).__name__}.")
+    inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    if isinstance(fn, nn.Module):
+        if parameters is not None:
+            raise ExplorerValueError("A module brings its own parameters. Leave `parameters` out.")
+        return script.trace(fn, inputs)
+    named = _named(parameters)
+    call = _caller(fn, len(inputs), named)
+    name = getattr(fn, "__name__", "")
+    kind = type(name if name.isidentifier() else "Function", (nn.Module,), {"forward": lambda _, *args: call(*args)})
+    module: nn.Module = kind()
+    for path, tensor in named.items():
+        *parents, attribute = path.split(".")
+        owner = module
+        for parent in parents:
+            owner = owner._modules.setdefault(parent, nn.Module())  # type: ignore[assignment]
+        # The tracer knows a tensor by identity, so wrapping it in a new Parameter would leave a constant behind.
+        owner._parameters[attribute] = tensor  # type: ignore[assignment]
+    return script.trace(module, inputs)
+
+
+def _named(parameters: Parameters) -> dict[str, Tensor]:
+    if isinstance(parameters, nn.Module):
+        return dict(parameters.named_parameters())
+    if isinstance(parameters, Mapping):
+        named = dict(parameters)
+    else:
+        listed = [parameters] if isinstance(parameters, Tensor) else parameters or ()
+        named = {f"parameter_{index}": tensor for index, tensor in enumerate(listed)}
+    for name, tensor in named.items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            raise ExplorerTypeError(f"Parameter {name!r} is a {type(tensor).__name__}. Give tensors, named by strings.")
+    return named
+
+
+def _caller(fn: Callable[..., Any], inputs: int, named: dict[str, Tensor]) -> Callable[..., Any]:
+    """`fn` as a function of the inputs alone. It may close over its parameters, or take them after the inputs."""
+    try:
+        signature = inspect.signature(fn)
+    except ValueError:  # A built-in function has none.
+        return lambda *args: fn(*args, *named.values())
+    ways: list[tuple[tuple[Tensor, ...], dict[str, Tensor]]] = [((), {}), ((), named), (tuple(named.values()), {})]
+    if named.keys() <= signature.parameters.keys():
+        del ways[0]
+    for after, keywords in ways:
+        try:
+            signature.bind(*range(inputs), *after, **keywords)
+        except TypeError:
+            continue
+        return lambda *args: fn(*args, *after, **keywords)
+    raise ExplorerTypeError(
+        f"The function takes {signature}, which fits neither {inputs} inputs alone nor those followed by "
+        f"{len(named)} parameters. Give the inputs as a tuple."
+    )
+
+
+def to_onnx(root: nn.Module, inputs: tuple[Any, ...]) -> "torch.onnx.ONNXProgram":
+    """The module in eval mode as ONNX. Its own modes are put back."""
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise ExplorerError("ONNX export needs onnx and onnxscript: pip install 'jupyter-torch-explorer[onnx]'.")
+    module = members.unwrapped(root)
+    modes = [(part, part.training) for _, part in members.walk(module) if hasattr(part, "training")]
+    try:
+        for part, _ in modes:
+            part.training = False
+        if script.is_scripted(module):
+            return _script_to_onnx(module, inputs)
+        return torch.onnx.export(module, inputs, dynamo=True, verbose=False)  # type: ignore[return-value]
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ExplorerValueError(
+            f"ONNX export of {script.type_name(module)} failed: {cause} Check that the model runs on these inputs."
+        ) from error
+    finally:
+        for part, training in modes:
+            part.training = training
+
+
+def _script_to_onnx(module: nn.Module, inputs: tuple[Any, ...]) -> "torch.onnx.ONNXProgram":
+    import onnx
+    from onnxscript import ir
+
+    file: Any = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        torch.onnx.export(module, inputs, file, dynamo=False)
+    return torch.onnx.ONNXProgram(ir.from_proto(onnx.load_from_string(file.getvalue())), None)

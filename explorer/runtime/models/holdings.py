@@ -1,0 +1,233 @@
+"""The sizes of a live model's tensors, gradients and optimizer state."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from explorer.graph.inventory import MemoryRow, ModuleRow, StatsRow
+from explorer.graph.model import Shape
+from explorer.runtime import distributed, statistics
+from explorer.runtime.models import members, script
+from explorer.runtime.sizes import nbytes
+
+_PLAIN = frozenset((nn.Parameter, Tensor))
+
+
+class Held(Struct, gc=False):
+    """A distinct tensor, where it was first found, and every name that leads to it."""
+
+    tensor: Tensor
+    path: str
+    owner: nn.Module
+    attribute: str
+    names: list[str]
+
+
+def held(root: nn.Module, kind: members.Kind) -> list[Held]:
+    """The distinct parameters, quantized ones among them, or the distinct buffers."""
+    found: dict[int, Held] = {}
+    owned: dict[int, list[tuple[str, Tensor | None]]] = {}
+    for path, module in members.walk(root):
+        if (own := owned.get(id(module))) is None:
+            own = owned[id(module)] = (
+                [*module._parameters.items(), *members.packed_weights(module)]
+                if kind == "parameter"
+                else list(module._buffers.items())
+            )
+        prefix = f"{path}." if path else ""
+        for name, tensor in own:
+            if id(tensor) in found:
+                found[id(tensor)].names.append(prefix + name)
+            elif tensor is not None:
+                found[id(tensor)] = Held(tensor, path, module, name, [prefix + name])
+    return list(found.values())
+
+
+def tensor_columns(entries: Sequence[Held], optimizer: Optimizer | None) -> dict[str, Sequence[object]]:
+    """The fields of a `TensorRow` for each tensor, by column because that is twice as fast. No data is read."""
+    tensors = [entry.tensor for entry in entries]
+    gradients = list(map(gradient_of, tensors))
+    shapes = list(map(_shape, tensors))
+    placements = [None if type(tensor) in _PLAIN else distributed.placement(tensor) for tensor in tensors]
+    rates, unknown = _learning_rates(optimizer), [None] * len(tensors)
+    states = {key: _state_bytes(state) for key, state in _states(optimizer).items()}
+    return {
+        "name": [entry.names[0] for entry in entries],
+        "module": [entry.path for entry in entries],
+        "shape": shapes,
+        "dtype": [_text(tensor.dtype) for tensor in tensors],
+        "device": [_text(tensor.device) for tensor in tensors],
+        "numel": [None if shape is None else tensor.numel() for shape, tensor in zip(shapes, tensors, strict=True)],
+        "nbytes": list(map(nbytes, tensors)),
+        "stop_gradient": [not tensor.requires_grad for tensor in tensors],
+        "tied_to": _other_names(entries),
+        "training": [getattr(entry.owner, "training", None) for entry in entries],  # Frozen TorchScript has none.
+        "has_grad": [gradient is not None for gradient in gradients],
+        "grad_bytes": [0 if gradient is None else nbytes(gradient) for gradient in gradients],
+        "in_optimizer": [id(tensor) in rates for tensor in tensors] if optimizer else unknown,
+        "optimizer_bytes": [states.get(id(tensor), 0) for tensor in tensors] if optimizer else unknown,
+        "lr": list(map(rates.get, map(id, tensors))),
+        "persistent": [entry.attribute not in entry.owner._non_persistent_buffers_set for entry in entries],
+        "placement": [placed and placed[0] for placed in placements],
+        "local_shape": [placed and placed[1] for placed in placements],
+        "uses": unknown,
+    }
+
+
+def _other_names(entries: Sequence[Held]) -> list[str | None]:
+    addresses = [_address(entry.tensor) for entry in entries]
+    repeated = {address for address, count in Counter(addresses).items() if address and count > 1}
+    sharing: dict[Hashable, list[str]] = defaultdict(list)
+    for address, entry in zip(addresses, entries, strict=True):
+        if address in repeated:
+            sharing[_place(entry.tensor)] += entry.names
+    return [
+        ", ".join(
+            [name for name in sharing[_place(entry.tensor)] if name != entry.names[0]]
+            if address in repeated
+            else entry.names[1:]
+        )
+        or None
+        for address, entry in zip(addresses, entries, strict=True)
+    ]
+
+
+def stats_rows(tensors: Sequence[Tensor | None]) -> list[StatsRow]:
+    """The statistics of each tensor, with one transfer per device."""
+    summaries = statistics.summarise([None if tensor is None else statistics.reduce(tensor) for tensor in tensors])
+    return [StatsRow(found.norm, *structs.astuple(found.stats)) if found else StatsRow() for found in summaries]
+
+
+def module_rows(root: nn.Module) -> list[ModuleRow]:
+    """A row for each distinct module, parents first."""
+    below: dict[str, dict[Hashable, tuple[int | None, int | None, int | None]]] = defaultdict(dict)
+    for kind in ("buffer", "parameter"):
+        for entry in held(root, kind):
+            numel = 0 if kind == "buffer" else None if is_lazy(entry.tensor) else entry.tensor.numel()
+            counts = numel, numel if entry.tensor.requires_grad else 0, nbytes(entry.tensor)
+            place = _place(entry.tensor)
+            for name in entry.names:
+                while name:
+                    name = name.rpartition(".")[0]
+                    below[name][place] = counts
+    paths: dict[int, tuple[nn.Module, list[str]]] = {}
+    for path, module in members.by_path(root).items():
+        paths.setdefault(id(module), (module, []))[1].append(path)
+    rows = []
+    for module, (path, *others) in paths.values():
+        parameters, trainable, size = (_total(counts[at] for counts in below[path].values()) for at in range(3))
+        depth, training = path.count(".") + bool(path), getattr(module, "training", None)
+        name, type_name, tied_to = path.rpartition(".")[2], script.type_name(module), ", ".join(others) or None
+        rows.append(ModuleRow(path, name, type_name, depth, training, parameters, trainable, size, tied_to))
+    return rows
+
+
+def child_rows(root: nn.Module) -> list[ModuleRow]:
+    """A row for each distinct child, under its own name even if it was first met deeper down."""
+    rows = []
+    for row in module_rows(root):
+        paths = (row.module, *(row.tied_to.split(", ") if row.tied_to else ()))
+        if own := next((path for path in paths if path and "." not in path), None):
+            others = ", ".join(path for path in paths if path != own) or None
+            rows.append(structs.replace(row, module=own, name=own, depth=1, tied_to=others))
+    return rows
+
+
+def memory_rows(root: nn.Module, optimizer: Optimizer | None) -> list[MemoryRow]:
+    """Bytes by device and dtype. Memory that several tensors share counts once."""
+    sizes: dict[tuple[str, str], list[list[int | None]]] = defaultdict(lambda: [[], [], [], []])
+    seen: dict[Hashable, Tensor] = {}  # It holds the tensors, so that no address is used twice.
+    for column, tensor in _memory_holders(root, optimizer):
+        if (place := _place(tensor)) not in seen and not is_lazy(tensor):  # A lazy tensor holds nothing yet.
+            seen[place] = tensor
+            sizes[_text(tensor.device), _text(tensor.dtype)][column].append(nbytes(tensor))
+    rows = []
+    for (device, dtype), columns in sorted(sizes.items()):
+        parameters, buffers, gradients, state = map(_total, columns)
+        total = _total([parameters, buffers, gradients, state])
+        rows.append(MemoryRow(device, dtype, parameters, buffers, gradients, state if optimizer else None, total))
+    return rows
+
+
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    """A tensor's gradient, without the warning that asking a non-leaf gives."""
+    return tensor.grad if tensor.is_leaf else None
+
+
+def _memory_holders(root: nn.Module, optimizer: Optimizer | None) -> Iterator[tuple[int, Tensor]]:
+    states = _states(optimizer)
+    for column, entries in enumerate((held(root, "parameter"), held(root, "buffer"))):
+        for entry in entries:
+            yield column, entry.tensor
+            if (gradient := gradient_of(entry.tensor)) is not None:
+                yield 2, gradient
+            for state in _tensors_in(states.get(id(entry.tensor))):
+                yield 3, state
+
+
+def _shape(tensor: Tensor) -> Shape | None:
+    try:
+        return tuple(tensor.shape)
+    except (RuntimeError, ValueError):  # It is lazy or ragged.
+        return None if is_lazy(tensor) else (tensor.size(0), *[None] * (tensor.dim() - 1))
+
+
+def _address(tensor: Tensor) -> int:
+    try:
+        return tensor.data_ptr() if type(tensor) in _PLAIN else 0
+    except RuntimeError:  # It has no single block of memory.
+        return 0
+
+
+def _place(tensor: Tensor) -> Hashable:
+    """Equal for tensors over the same memory, as after `b.weight.data = a.weight.data`."""
+    return (address, nbytes(tensor), tensor.device) if (address := _address(tensor)) else id(tensor)
+
+
+@cache
+def _text(value: torch.dtype | torch.device) -> str:
+    return str(value).removeprefix("torch.")
+
+
+def _total(sizes: Iterable[int | None]) -> int | None:
+    total = 0
+    for size in sizes:
+        if size is None:
+            return None
+        total += size
+    return total
+
+
+def _learning_rates(optimizer: Optimizer | None) -> dict[int, float | None]:
+    rates: dict[int, float | None] = {}
+    for group in optimizer.param_groups if optimizer else ():
+        rate: Any = group.get("lr")
+        if isinstance(rate, Tensor):  # Fetching one from a GPU would synchronise.
+            rate = rate.reshape(()).tolist() if rate.is_cpu else None
+        rates.update(dict.fromkeys(map(id, group["params"]), rate))
+    return rates
+
+
+def _state_bytes(state: Any) -> int | None:
+    total = 0
+    for tensor in state.values() if type(state) is dict else [state]:
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+            return _total(map(nbytes, _tensors_in(state)))
+        total += tensor.nbytes
+    return total
+
+
+def _states(optimizer: Optimizer | None) -> dict[int, Any]:
+    return {id(parameter): state for parameter, state in optimizer.state.items()} if optimizer else {}
+
+
+def _tensors_in(state: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)]

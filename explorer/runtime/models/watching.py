@@ -1,0 +1,87 @@
+"""Gradient norms and update sizes over the steps of a training loop."""
+
+import math
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from explorer.graph.inventory import HistoryRow
+from explorer.runtime import distributed, statistics
+from explorer.runtime.models import holdings
+
+_UNKNOWN = -1.0  # No norm is negative, and NaN is a result.
+
+
+class _Step(NamedTuple):
+    """One device's parameters at one step. Each has three norms: of its gradient, its last value and its change."""
+
+    number: int
+    names: tuple[str, ...]
+    norms: Tensor
+
+
+class Watcher:
+    """Keeps a copy of the trainable parameters, and the norms of the last `limit` steps where they were computed."""
+
+    def __init__(self, root: nn.Module, limit: int) -> None:
+        self._root = root
+        self._steps: deque[list[_Step]] = deque(maxlen=limit)
+        self._count = 0
+        self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._before = {name: _dense(tensor).clone() for name, tensor in self._parameters() if tensor.requires_grad}
+
+    def _parameters(self) -> list[tuple[str, Tensor]]:
+        found = holdings.held(self._root, "parameter")
+        return [
+            (entry.names[0], entry.tensor) for entry in found if not (is_lazy(entry.tensor) or entry.tensor.is_meta)
+        ]
+
+    def step(self) -> None:
+        """Note the present gradients, and the change since the last step. Nothing synchronises."""
+        by_device: dict[torch.device, dict[str, list[Tensor]]] = defaultdict(dict)
+        with torch.no_grad():
+            for name, parameter in self._parameters():
+                by_device[parameter.device][name] = self._measure(name, parameter)
+        self._count += 1
+        steps = []
+        for group in by_device.values():
+            names = self._names.setdefault(tuple(group), tuple(group))  # Steps share one tuple.
+            steps.append(_Step(self._count, names, torch.stack([norm for norms in group.values() for norm in norms])))
+        self._steps.append(steps)
+
+    def _measure(self, name: str, parameter: Tensor) -> list[Tensor]:
+        unknown = torch.full((), _UNKNOWN, dtype=statistics.widest(parameter.device), device=parameter.device)
+        gradient = holdings.gradient_of(parameter)
+        norms = [unknown if gradient is None else statistics.norm(gradient).to(unknown), unknown, unknown]
+        before = self._before.pop(name, None)
+        if not parameter.requires_grad:
+            return norms
+        now = _dense(parameter)
+        if before is None or before.shape != now.shape:
+            self._before[name] = now.clone()
+            return norms
+        before = before.to(now)  # The model may have been moved or cast.
+        norms[1] = statistics.norm(before)
+        norms[2] = statistics.norm(before.sub_(now))
+        self._before[name] = before.copy_(now)
+        return norms
+
+    def rows(self, last: int | None = None) -> list[HistoryRow]:
+        """A row for each parameter at each step kept, or the `last` of them, with one transfer per device."""
+        kept = [step for steps in list(self._steps)[-(last or 0) :] for step in steps]
+        rows = []
+        for step, norms in zip(kept, statistics.fetch([step.norms for step in kept]), strict=True):
+            numbers = iter(norms or ())
+            for name, gradient, weight, change in zip(step.names, numbers, numbers, numbers, strict=True):
+                ratio = change / weight if weight > 0 and not math.isnan(change) else None
+                norm = gradient if gradient >= 0 else None
+                finite = None if gradient == _UNKNOWN else math.isfinite(gradient)
+                rows.append(HistoryRow(step.number, name, norm, ratio, finite))
+        return rows
+
+
+def _dense(parameter: Tensor) -> Tensor:
+    return distributed.local(parameter).detach().to_dense()

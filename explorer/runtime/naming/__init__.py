@@ -1,0 +1,1 @@
+"""The user's names for objects and places."""

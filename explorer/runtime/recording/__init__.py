@@ -1,0 +1,1 @@
+"""Notes operators, frames and tensors while the code runs."""

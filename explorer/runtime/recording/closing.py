@@ -1,0 +1,91 @@
+"""What must be read from live objects at the moment a recording ends."""
+
+import contextlib
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from explorer.graph.model import Stats
+from explorer.runtime.naming import search
+from explorer.runtime.naming.names import NEARBY, VISITS
+from explorer.runtime.naming.paths import Path, resolve
+from explorer.runtime.recording.outside import SCALARS
+from explorer.runtime.recording.recorder import Recorder
+from explorer.runtime.values import staleness
+
+_NOT_RESULTS = (torch.nn.Module, torch.optim.Optimizer, FunctionType, MethodType)
+
+
+class Ending:
+    """The variables and measures that a recording leaves."""
+
+    def __init__(self) -> None:
+        self.variables: list[tuple[Path, int]] = []
+        self.structures: dict[str, tuple[Any, list[Any]]] = {}  # a container's pytree spec and its leaves
+        self.stats: dict[int, Stats | None] = {}
+        self.seconds: dict[int, float] = {}
+        self.scalars: dict[str, Any] = {}  # the Python captures, as the code left them
+        self.serial = self.freed = 0
+        self.witnesses: staleness.Witnesses = {}
+
+    def read(self, recorder: Recorder) -> None:
+        """Read it all."""
+        recorder.settle()
+        self.freed = len(recorder.identities.freed)
+        self.serial = staleness.note_writes(recorder.identities.blocks)
+        if recorder.events:
+            self._read_variables(recorder)
+            optimizers = staleness.optimizers_in(recorder.names.scope)
+            recorder.weights.finish(recorder.outside.arrivals, optimizers)
+            self.witnesses = staleness.witnesses(recorder.names.scope, optimizers, recorder.outside.arrivals)
+        for name, (path, _) in recorder.outside.scalars.items():
+            with contextlib.suppress(LookupError):
+                self.scalars[name] = resolve(path, recorder.names.scope)
+        self.scalars = {name: value for name, value in self.scalars.items() if issubclass(type(value), SCALARS)}
+        if recorder.statistics:
+            self.stats = recorder.statistics.collect()
+        if recorder.clock:
+            self.seconds = recorder.clock.collect()
+
+    def _read_variables(self, recorder: Recorder) -> None:
+        names = recorder.names
+        if recorder.truncated:  # what the variables hold now was made, or may have been changed, unseen
+            return
+        roots = names.variables(names.mentioned)
+        # Magics and functions bind names that the code does not mention.
+        roots += [
+            root
+            for root in names.variables()
+            if issubclass(type(root[1]), torch.Tensor) and root[0][2] not in names.mentioned and root[0][2][:1] != "_"
+        ]
+        for root in roots:
+            if type(root[1]) in search.ATOMS or issubclass(type(root[1]), _NOT_RESULTS):
+                continue
+            made = [
+                (path, version.id)
+                for path, tensor in search.walk(
+                    [root], VISITS if names.mentioned.get(root[0][2]) else NEARBY, deep=False
+                )
+                if issubclass(type(tensor), torch.Tensor) and (version := recorder.left_in_variable(tensor))
+                if path is root[0] or not isinstance(tensor, torch.nn.Parameter)
+            ]
+            self.variables += made
+            if made and issubclass(type(root[1]), (tuple, list, dict)):
+                self.structures[root[0][2]] = _structure(recorder, root[1])
+
+
+def _structure(recorder: Recorder, container: Any) -> tuple[Any, list[Any]]:
+    """A container with versions for its tensors, and None for anything that might hold memory."""
+    leaves, spec = pytree.tree_flatten(container, is_leaf=_is_leaf)
+    find = recorder.identities.find
+    return spec, [
+        find(leaf) if issubclass(type(leaf), torch.Tensor) else leaf if type(leaf) in (bool, int, float, str) else None
+        for leaf in leaves
+    ]
+
+
+def _is_leaf(part: object) -> bool:
+    """Decided by type alone, since `isinstance` can run a property of the user's."""
+    return type(part) not in pytree.SUPPORTED_NODES and not pytree.is_namedtuple_class(type(part))

@@ -1,0 +1,126 @@
+"""Where the traced code's exception came from, and the tensors that were in play."""
+
+import ast
+import inspect
+from types import FrameType, TracebackType
+from typing import Any
+
+import msgspec
+import torch
+
+from explorer.runtime.naming.paths import attributes_of
+from explorer.runtime.naming.source import PACKAGE, dotted, source_of
+from explorer.runtime.recording.arguments import tensors_in
+from explorer.runtime.recording.frames import Mark, variables_of
+from explorer.runtime.recording.identity import untransformed
+from explorer.runtime.recording.recorder import Recorder
+
+
+class Raised(msgspec.Struct):
+    """A `Failure` in the making."""
+
+    type: str
+    message: str
+    op: int | None = None
+    mark: Mark | None = None
+    instruction: int = -1
+    operands: tuple[int, ...] = ()  # what the failing expression mentions
+    given: dict[Mark, tuple[int, ...]] = {}  # the arguments of the modules that it came through
+
+
+def _entries(traceback: TracebackType | None) -> list[TracebackType]:
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    return entries
+
+
+def _is_ours(entry: TracebackType) -> bool:
+    return entry.tb_frame.f_code.co_filename.startswith(PACKAGE + "runtime")
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Take the recorder's frames out of a traceback. An interrupt can land in any of them."""
+    entries = [entry for entry in _entries(error.__traceback__) if not _is_ours(entry)]
+    for entry, following in zip(entries, [*entries[1:], None], strict=False):
+        entry.tb_next = following
+
+
+def locate_failure(raised: Raised, recorder: Recorder, error: BaseException, traceback: TracebackType | None) -> None:
+    """Fill in where the exception that ended a recording came from."""
+    recorder.settle()
+    causes = {id(error), id(error.__cause__)}
+    if recorder.raised and recorder.raised[1] in causes and recorder.raised[0] == len(recorder.events) - 1:
+        raised.op = recorder.raised[0]
+    trail = []
+    for entry in _entries(traceback):
+        if _is_ours(entry):
+            break
+        trail.append((entry.tb_frame, entry.tb_lasti))
+    marked = recorder.stack.follow(trail)
+    if not marked or recorder.truncated:
+        return
+
+    def values(structure: Any, mark: Mark) -> tuple[int, ...]:
+        return tuple(recorder.use(untransformed(tensor), mark).id for tensor in tensors_in(structure))
+
+    for frame, mark, _ in marked:
+        if mark.code.kind == "module":
+            variables = variables_of(frame)
+            raised.given[mark] = values((variables.get("args"), variables.get("kwargs")), mark)
+    _, raised.mark, raised.instruction = marked[-1]
+    if raised.op is None:  # many checks are made before the first operator, in Python or in a composite
+        last = max((index for index, step in enumerate(marked) if step[1].code.origin != "torch"), default=0)
+        frame, mark, instruction = marked[last]
+        if last + 1 < len(marked):  # one of torch's Python functions, whose own arguments are at hand
+            callee = marked[last + 1][0]
+            variables = variables_of(callee)
+            raised.operands = values([variables.get(name) for name in _parameters(callee)], mark)
+        else:
+            for operand in _operands(source_of(frame.f_code).expression(instruction).node):
+                named = _named(frame, operand)
+                raised.operands += values(named, mark) if named else _computed(recorder, mark, instruction, operand)
+
+
+def _parameters(frame: FrameType) -> list[str]:
+    arguments = inspect.getargs(frame.f_code)
+    return [*arguments.args, *filter(None, (arguments.varargs, arguments.varkw))]
+
+
+def _operands(node: ast.AST | None) -> list[ast.expr]:
+    """The expressions whose values a call or an operator is given."""
+    match node:
+        case ast.Call(func=function, args=args, keywords=keywords):
+            given = [*([function.value] if isinstance(function, ast.Attribute) else []), *args]
+            given += [keyword.value for keyword in keywords]
+        case ast.BinOp() | ast.Compare() | ast.Subscript() | ast.AugAssign():
+            given = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        case _:
+            given = []
+    return [part for each in given for part in (each.elts if isinstance(each, ast.List | ast.Tuple) else [each])]
+
+
+def _named(frame: FrameType, operand: ast.expr) -> list[torch.Tensor]:
+    """The tensors that an operand is, if it is a name or a chain of attributes."""
+    first, *rest = (dotted(operand) or "").split(".")
+    value = {**frame.f_globals, **variables_of(frame)}.get(first)
+    for name in rest:
+        stored = attributes_of(value)
+        value = {**stored.get("_buffers", {}), **stored.get("_parameters", {}), **stored}.get(name)
+    return tensors_in(value, 1)[:8]
+
+
+def _computed(recorder: Recorder, mark: Mark, failing: int, operand: ast.expr) -> tuple[int, ...]:
+    """The result of the last operator that this very expression issued on the way to the failing instruction."""
+    source, wanted = source_of(mark.code.code), ast.dump(operand)
+    for event in reversed(recorder.events):
+        below, at = event.mark, event.instruction
+        while below is not mark and below.parent is not None:
+            below, at = below.parent, below.at
+        if below is not mark or at > failing:
+            break
+        node = source.expression(at).node
+        if node is not None and ast.dump(node) == wanted and not (event.extra and event.extra.internal):
+            return event.outputs[:1]
+    return ()

@@ -1,0 +1,1 @@
+"""What a trace can still do in the process that recorded it: statuses, values and replay."""

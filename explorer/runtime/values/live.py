@@ -1,0 +1,286 @@
+"""The part of a trace that stays in the process that recorded it: lookups, kept tensors and recipes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any, Literal
+
+import torch
+from torch.utils import _pytree as pytree
+
+from explorer.graph.errors import ExplorerError, ExplorerTypeError, ExplorerValueError
+from explorer.graph.model import Stats, Status
+from explorer.runtime import statistics
+from explorer.runtime.assembly.builder import Assembly
+from explorer.runtime.naming.paths import resolve, root_of
+from explorer.runtime.recording.copies import MIB, copy_of
+from explorer.runtime.recording.events import EXPORTED, Event
+from explorer.runtime.recording.identity import Version, shape_of
+from explorer.runtime.recording.outside import BY_VALUE_BUDGET
+from explorer.runtime.recording.session import Session
+from explorer.runtime.values.lazy import LazyTensor
+from explorer.runtime.values.reads import use_of
+from explorer.runtime.values.replay import Plan, private_copies, same_shapes, where
+from explorer.runtime.values.staleness import Lookup
+
+Provenance = Literal["kept", "recomputed", "current"]
+_CHANGES = {"mutated": "has been written to", "rebound": "has been bound to another tensor", "gone": "has been deleted"}
+
+
+class Live:
+    """Answers the questions that need live objects. Making it lets go of the raw recording."""
+
+    def __init__(self, session: Session, name: str, origin: str = "run") -> None:
+        assembly = Assembly(session, name, origin)
+        recorder, ending = session.recorder, session.ending
+        self.graph = assembly.graph
+        self._recipes = assembly.recipes
+        self._scope, self._serial, self._witnesses = recorder.names.scope, ending.serial, ending.witnesses
+        self._arrivals = {arrival.version.id: arrival for arrival in recorder.outside.arrivals}
+        self._scalars, self._scalars_left = recorder.outside.scalars, ending.scalars
+        self._kept = recorder.outside.copies.tensors | (recorder.keeper.copies.tensors if recorder.keeper else {})
+        extras = [(op, event.extra) for op, event in enumerate(recorder.events) if event.extra]
+        self._random = {op: extra.random for op, extra in extras if extra.random}
+        self._reads = {op: extra.read for op, extra in extras if extra.read is not None}
+        self._readers = {op: _reader(recorder.events[op]) for op in self._reads}
+        self._structures = ending.structures
+        self._roots = [root_of(path)[2] for path, _ in ending.variables]
+
+    def statuses(self) -> list[Status]:
+        """Each capture's status now, in the order of `Graph.captures`."""
+        lookup = self._lookup()
+        return [
+            self._scalar_status(capture.name, self._scalars[capture.name][1])
+            if capture.value is None
+            else lookup.status(self._arrivals[capture.value])
+            for capture in self.graph.captures
+        ]
+
+    def snapshot(self) -> dict[str, Any]:
+        """What each by-reference name leads to now. Names that are gone are left out."""
+        lookup, found = self._lookup(), {}
+        for capture in self.graph.captures:
+            try:
+                if capture.value is None:
+                    found[capture.name] = resolve(self._scalars[capture.name][0], self._scope)
+                elif capture.by_ref:
+                    found[capture.name] = lookup.current(self._arrivals[capture.value])
+            except LookupError:
+                continue
+        return found
+
+    def value(self, index: int) -> tuple[torch.Tensor, Provenance]:
+        """The tensor that a value was, and how it was had."""
+        if index in self._kept:
+            return copy_of(self._kept[index], self.graph.values[index].device), "kept"
+        lookup = self._lookup()
+        plan = Plan(self.graph, self._recipes, [index])
+        leaves = {}
+        for leaf in plan.leaves:
+            arrival = self._arrivals[leaf]
+            if leaf in self._kept or not arrival.by_ref:
+                leaves[leaf] = self._copy(leaf)
+            elif (status := lookup.status(arrival)) == "same":
+                leaves[leaf] = lookup.current(arrival)
+            else:
+                raise ExplorerError(
+                    f"{self._title(index)} needs `{self.graph.values[leaf].name}`, which {_CHANGES[status]} since it "
+                    f"was traced. To keep the value, trace with --keep {self._module_of(index)!r}."
+                )
+        tensor = self._run(plan, leaves, check=False)[index]
+        self._compare_statistics(index, tensor)
+        return tensor, "recomputed" if plan.ops else "current"
+
+    def replay(self, replacements: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
+        """The assigned variables, computed again from the present captures or their replacements."""
+        graph, lookup = self.graph, self._lookup()
+        given = self._replacements(replacements)
+        if graph.is_truncated:
+            raise ExplorerError("Recording stopped at max_ops, so how the variables came about is unknown. Raise it.")
+        for name, left in self._scalars_left.items() if check else ():
+            if self._scalar_status(name, left) == self._scalar_status(name, self._scalars[name][1]) == "rebound":
+                raise ExplorerError(
+                    f"`{name}` was {self._scalars[name][1]!r} when traced, and a replay cannot follow a Python value "
+                    "that has changed. Trace again; check=False uses the recorded one."
+                )
+        targets = [value for _, value in graph.variables]
+        targets += [leaf.id for _, leaves in self._structures.values() for leaf in leaves if type(leaf) is Version]
+        plan = Plan(graph, self._recipes, targets)
+        decisions = self._decisions(plan) if check else []
+        plan = Plan(graph, self._recipes, targets, decisions) if decisions else plan
+        leaves, changed = {}, bool(given)
+        for leaf in plan.leaves:
+            arrival = self._arrivals[leaf]
+            if leaf in given or not arrival.by_ref:
+                leaves[leaf] = given[leaf] if leaf in given else self._copy(leaf)
+                continue
+            status = lookup.status(arrival)
+            if status == "gone":
+                name = str(graph.values[leaf].name)
+                raise ExplorerError(f"`{name}` no longer exists. Give a replacement: replay({{{name!r}: ...}}).")
+            leaves[leaf] = self._checked(leaf, lookup.current(arrival))
+            changed = changed or status != "same"
+        if changed and check:
+            self._refuse_gaps(leaves.keys() - given.keys(), decisions)
+        return self._variables(self._run(plan, leaves, check=check))
+
+    def _refuse_gaps(self, leaves: set[int], decisions: list[int]) -> None:
+        """What happened outside torch cannot follow changed captures."""
+        graph = self.graph
+        for gap in graph.gaps:
+            if gap.value in leaves:
+                raise ExplorerError(
+                    f"{where(graph, graph.ops[gap.op])} reads `{graph.values[gap.value].name}`, which came through a "
+                    f"gap ({gap.cause}) and would not follow the new captures. check=False uses its recorded value."
+                )
+        for index in decisions:
+            if self._reads.get(index) is EXPORTED:
+                raise ExplorerError(
+                    f"{where(graph, graph.ops[index])} hands a tensor to NumPy, whose work cannot be run again with "
+                    "the new captures. check=False accepts the recorded path."
+                )
+
+    def _lookup(self) -> Lookup:
+        return Lookup(self._scope, self._serial, self._witnesses, self._arrivals.values())
+
+    def _scalar_status(self, name: str, then: object) -> Status:
+        try:
+            now = resolve(self._scalars[name][0], self._scope)
+        except LookupError:
+            return "gone"
+        return "same" if now is then or (type(now) is type(then) and now == then) else "rebound"
+
+    def _title(self, index: int) -> str:
+        name = self.graph.values[index].name
+        return f"Tensor {index}" + (f" (`{name}`)" if name else "")
+
+    def _module_of(self, index: int) -> str:
+        producer = self.graph.values[index].producer
+        op = None if producer is None else self.graph.ops[producer]
+        return (op is not None and op.phase == "forward" and self.graph.calls[op.call].module) or "*"
+
+    def _copy(self, leaf: int) -> torch.Tensor:
+        if leaf not in self._kept:
+            raise ExplorerError(
+                f"`{self.graph.values[leaf].name}` has no name and did not fit the {BY_VALUE_BUDGET // MIB} MiB kept "
+                "for such tensors. Name it with trace(captures={...}), or trace with --keep '*'."
+            )
+        return self._kept[leaf].to(self.graph.values[leaf].device)
+
+    def _replacements(self, replacements: Mapping[str, Any]) -> dict[int, torch.Tensor]:
+        if not isinstance(replacements, Mapping):
+            raise ExplorerTypeError("replay takes a dict from capture names to tensors, such as {'batch': other}.")
+        captures = {capture.name: capture.value for capture in self.graph.captures}
+        given = {}
+        for name, tensor in replacements.items():
+            if name not in captures:
+                inputs = [f"`{capture.name}`" for capture in self.graph.captures if capture.role == "input"]
+                raise ExplorerValueError(
+                    f"No capture is named {name!r}. The inputs are {', '.join(inputs[:8]) or 'none'}."
+                )
+            if (value := captures[name]) is None:
+                raise ExplorerValueError(
+                    f"`{name}` is a Python value, which operators took as a constant. Trace again."
+                )
+            given[value] = self._checked(value, tensor.get() if isinstance(tensor, LazyTensor) else tensor)
+        return given
+
+    def _checked(self, index: int, tensor: Any) -> torch.Tensor:
+        """A capture's stand-in, laid out as the recorded views expect."""
+        value: Any = self.graph.values[index]
+        if not isinstance(tensor, torch.Tensor):
+            raise ExplorerTypeError(f"`{value.name}` must be a tensor, not a {type(tensor).__name__}.")
+        found = str(tensor.dtype).removeprefix("torch."), list(shape_of(tensor))
+        if found != (value.dtype, list(value.shape)):
+            raise ExplorerValueError(
+                f"`{value.name}` was {value.dtype}{list(value.shape)} when traced and is {found[0]}{found[1]} now. "
+                "A replay needs the same shape and dtype; trace again for others."
+            )
+        moved: torch.Tensor = tensor.detach().to(value.device)
+        if value.strides and not value.type and 0 not in value.strides and moved.stride() != value.strides:
+            return moved.new_empty_strided(value.shape, value.strides).copy_(moved)
+        return moved
+
+    def _decisions(self, plan: Plan) -> list[int]:
+        """The operators by which Python read a value that may have steered the code to the plan's results."""
+        ops, scope = self.graph.ops, self._scope
+        last, phases = max(plan.ops, default=-1), {ops[index].phase for index in plan.ops} | {"forward"}
+        uses = {}
+        for code, instruction in set(self._readers.values()):
+            own = code is scope.code
+            uses[code, instruction] = use_of(code, instruction, self._roots if own else (), scope.line if own else 0)
+        sized_by_data = [index for index in range(last) if self._recipes[index].operator.dynamic and ops[index].outputs]
+        return sized_by_data + [
+            index
+            for index, reader in self._readers.items()
+            if ops[index].phase in phases
+            and (uses[reader] == "decides" or (uses[reader] == "unknown" and index < last))
+        ]
+
+    def _run(self, plan: Plan, leaves: dict[int, torch.Tensor], *, check: bool) -> dict[int, torch.Tensor]:
+        graph = self.graph
+
+        def compare(index: int, result: Any) -> None:
+            op, then = graph.ops[index], self._reads.get(index)
+            if (
+                check and then not in (None, EXPORTED) and result != then and (result == result or then == then)
+            ):  # NaN is NaN
+                problem = f"gave Python {then!r} when traced and {result!r} now"
+            elif check and not same_shapes(graph, op, result):
+                problem = "gives another shape than when traced"
+            else:
+                return
+            raise ExplorerError(
+                f"{where(graph, op)} {problem}, so the code might have taken another path. "
+                "check=False accepts the recorded one."
+            )
+
+        written, shared = plan.written_storages(), defaultdict[int | None, dict[int, torch.Tensor]](dict)
+        with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+            leaves = {leaf: tensor.detach() for leaf, tensor in leaves.items()}
+            for leaf, tensor in leaves.items():
+                shared[graph.values[leaf].storage][leaf] = tensor
+            for storage in written.intersection(shared):
+                leaves |= private_copies(graph, shared.pop(storage))
+            tensors = plan.run(leaves, self._random, compare)
+            # What only looks at a capture must not hand out the user's memory.
+            return {v: copy_of(t) if graph.values[v].storage in shared else t for v, t in tensors.items()}
+
+    def _compare_statistics(self, index: int, tensor: torch.Tensor) -> None:
+        then = self.graph.values[index].stats
+        now = then and statistics.collect([statistics.reduce(tensor)])[0]
+        if then and now and not _agree(then, now):
+            raise ExplorerError(
+                f"{self._title(index)} comes out differently now (mean {now.mean}, was {then.mean}), so something it "
+                f"needs was written unseen, as through `.data` or NumPy. Trace with --keep {self._module_of(index)!r}."
+            )
+
+    def _variables(self, tensors: dict[int, torch.Tensor]) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        for root, (name, value) in zip(self._roots, self.graph.variables, strict=True):
+            spec, leaves = self._structures.get(root, (None, []))
+            if not any(type(leaf) is Version for leaf in leaves):
+                variables[name] = tensors[value]
+            elif root not in variables:
+                filled = [tensors[leaf.id] if type(leaf) is Version else leaf for leaf in leaves]
+                variables[root] = pytree.tree_unflatten(filled, spec)
+        return variables
+
+
+def _reader(event: Event) -> tuple[CodeType, int]:
+    """The innermost instruction outside torch that led to an operator."""
+    mark, instruction = event.mark, event.instruction
+    while mark.parent is not None and mark.code.origin in ("torch", "machinery"):
+        mark, instruction = mark.parent, mark.at
+    return mark.code.code, instruction
+
+
+def _agree(then: Stats, now: Stats) -> bool:
+    """Equal but for rounding, which may differ between runs on a GPU."""
+    scale = max(abs(then.min or 0), abs(then.max or 0))
+    pairs = (then.min, now.min), (then.max, now.max), (then.mean, now.mean), (then.std, now.std)
+    close = all(
+        a == b or (a is not None and b is not None and math.isclose(a, b, abs_tol=1e-6 * scale)) for a, b in pairs
+    )
+    return close and (then.nans, then.infs) == (now.nans, now.infs)
