@@ -47,7 +47,7 @@ def test_unknown(op):
         (torch.mul, "Expected an operator overload"),
         (torch.nn.ReLU(), "got a ReLU"),
     ],
-    ids=str,
+    ids=lambda given: given if isinstance(given, str) else type(given).__name__,
 )
 def test_bad_arguments(op, message):
     with pytest.raises(ExplorerError, match=message):

@@ -43,11 +43,12 @@ class Weights:
         self.spoken_for: set[int] = set()  # and those that other optimizers hold
         self.optimizer_state: list[tuple[Path, int]] = []
         self._identities, self._names = identities, names
+        self._early: dict[Owner, dict[int, Weight]] = {}
         self._has_state: set[Owner] = set()
 
     def read_early(self, module: Owner) -> None:
         """Read a module that was built or found during the recording."""
-        self._read_tree(module.ref(), module.path, {}, ())
+        self._read_tree(module.ref(), module.path, self._early.setdefault(module, {}), ())
 
     def note_step(self, owner: Owner, optimizer: object) -> None:
         """Read what an optimizer's step has left."""
@@ -61,6 +62,10 @@ class Weights:
 
     def finish(self, arrivals: list[Arrival], optimizers: list[Any]) -> None:
         """Read all that is still alive. `optimizers` are those that a name leads to."""
+        for owner, early in self._early.items():  # a living model is read again, and `.to` may have changed it
+            for address, weight in early.items() if owner.ref() is not None else ():
+                if self.by_address.get(address) is weight:
+                    self.replaced.append(self.by_address.pop(address))
         ran = [owner for owner in self._names.owners.values() if owner.ran and owner.ref() is not None]
         inner = {child for owner in ran if owner.children for child in _descendants(owner)}
         read: dict[int, Weight] = {}
@@ -107,7 +112,7 @@ class Weights:
             geometry = version.geometry if version else inspect(tensor)[1]
         device = version.block.device if version else str(tensor.device)
         if address in self.by_address:
-            self.replaced.append(self.by_address[address])
+            self.replaced.append(self.by_address.pop(address))
         weight = Weight([path], role, geometry, tensor.dtype, device, tensor.requires_grad, version)
         read[address] = self.by_address[address] = weight
 
