@@ -110,11 +110,8 @@ def trace(
     >>> x = torch.ones(2, 3)
     >>> with explorer.trace() as step:
     ...     y = x @ x.T
-    >>> step.ops()[["op", "call", "flops"]]
-                         op call  flops
-    id
-    0   aten.permute.default   .T      0
-    1        aten.mm.default    @     24
+    >>> step.ops()[["op", "call", "flops"]].values.tolist()
+    [['aten.permute.default', '.T', 0], ['aten.mm.default', '@', 24]]
     """
     return Recording(checked(stats=stats, keep=keep, time=time, step=step, captures=captures, max_ops=max_ops))
 

@@ -33,7 +33,7 @@ def main_view(tree: Hierarchy) -> tuple[list[Box], Box | None]:
             block = inner
         elif block is not None and not _hides_layers(block, around, box):
             break
-        is_inner_loop = bool(opened) and len(path) > 1 and block is not inner
+        is_inner_loop = len(path) > 1 and block is not inner and any(above.kind == "module" for above in opened)
         opened += path
         if is_inner_loop:  # as in `generate`: one pass tells the story, and the model inside it would not fit
             break
