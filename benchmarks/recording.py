@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import explorer
 
@@ -38,6 +39,17 @@ class Logits(torch.nn.Module):
 
     def forward(self, batch: torch.Tensor) -> Any:
         return self.model(batch).logits
+
+
+class PassThrough(TorchDispatchMode):
+    """The least that any recorder built on a dispatch mode can cost."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func._op(*args, **kwargs)
 
 
 def build(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -71,7 +83,12 @@ def tool(name: str, model: torch.nn.Module, batch: torch.Tensor, work: Work) -> 
             work()
         return trace
 
+    def pass_through() -> None:
+        with PassThrough():
+            work()
+
     tools: dict[str, Work] = {
+        "a mode that records nothing": pass_through,
         "untraced": work,
         "trace()": record,
         "trace(stats=True)": lambda: record(stats=True),
@@ -178,7 +195,7 @@ def main() -> None:
             subprocess.run(install, check=True)
         ours = ("trace()", "trace() + summary + first view", "trace(stats=True)")
         for name in ("small GPT-2", "GPT-2 124M"):
-            for which in (*ours, *PEERS):
+            for which in ("a mode that records nothing", *ours, *PEERS):
                 print(f"{name} forward, {which}: {apart(args.peers, speed, name, 'forward', which):.2f} x", flush=True)
         for name in ("GPT-2 124M", "ResNet-50"):
             for which in ours[::2]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from explorer.graph.model import Failure, Graph, Op, Rule, Save, Storage
 from explorer.runtime.assembly import flops, remarks
+from explorer.runtime.assembly.borders import infer_borders
 from explorer.runtime.assembly.calls import CallTree
 from explorer.runtime.assembly.inventory import Inventory
 from explorer.runtime.assembly.updates import divide_by_parameter
@@ -51,7 +52,7 @@ class Assembly:
         self._add_ops()
         failure = self._failure()
         inventory = Inventory(self._recorder, session.ending, self._ops)
-        self._infer_borders(inventory)
+        infer_borders(self._tree, self._ops, self._recorder.returns, inventory)
         divide_by_parameter(self._tree, self._ops, inventory, self._recorder.names)
         self.graph = Graph(
             name,
@@ -196,43 +197,6 @@ class Assembly:
             module = tree.place_of(mark).call
             tree.calls[module] = replace(tree.calls[module], inputs=inputs)
         return Failure(raised.type, raised.message, call, raised.op, site, forward_op)
-
-    def _infer_borders(self, inventory: Inventory) -> None:
-        """No hook hears `module.forward(x)`, so such a call's inputs and outputs are what crosses its border."""
-        tree, ops, values = self._tree, self._ops, inventory.values
-        unheard = {call for mark, call in tree.boxes.items() if mark.code.kind != "module"}
-        # Nor does ours hear what a module's own forward hook, which runs later, returns in place of the output.
-        hooked = {
-            call: returned
-            for returned in self._recorder.returns
-            if returned.moment < len(ops)
-            and (call := tree.boxes.get(returned.mark)) in tree.chain(ops[returned.moment].call)
-        }
-        unheard |= hooked.keys()
-        if not unheard:
-            return
-        inside: dict[int, list[int]] = defaultdict(list)
-        last_use = dict.fromkeys((value for _, value in inventory.variables), len(ops))
-        for index, op in enumerate(ops):
-            if op.phase != "backward" and not op.internal:
-                last_use |= {value: max(index, last_use.get(value, 0)) for value in op.inputs}
-                for call in unheard.intersection(tree.chain(op.call)):
-                    inside[call].append(index)
-        for returned in self._recorder.returns:
-            last_use |= {value: max(returned.moment - 1, last_use.get(value, 0)) for value in returned.outputs}
-        for call, members in inside.items():
-            if call in hooked:
-                later = [value for index in members if index >= hooked[call].moment for value in ops[index].outputs]
-                outputs = [value for value in hooked[call].outputs if last_use.get(value, 0) > members[-1]]
-                outputs = outputs or [value for value in later if last_use.get(value, 0) > members[-1]]
-                tree.calls[call] = replace(tree.calls[call], outputs=tuple(outputs) or hooked[call].outputs)
-                continue
-            made = dict.fromkeys(value for index in members for value in ops[index].outputs)
-            used = dict.fromkeys(value for index in members for value in ops[index].inputs)
-            inputs = [value for value in used if value not in made and values[value].role in ("input", "activation")]
-            outputs = [value for value in made if last_use.get(value, 0) > members[-1]] or [*ops[members[-1]].outputs]
-            outputs = [value for value in outputs if values[value].role == "activation"]
-            tree.calls[call] = replace(tree.calls[call], inputs=tuple(inputs), outputs=tuple(outputs))
 
     def _storages(self) -> tuple[Storage, ...]:
         identities, counts = self._recorder.identities, [event.freed for event in self._recorder.events]
