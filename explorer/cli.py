@@ -13,10 +13,12 @@ from explorer.api.exclusions import exclusion_table
 from explorer.api.recording import load
 from explorer.binder import folder, link
 from explorer.graph.errors import ExplorerError, ExplorerValueError
+from explorer.graph.file import SUFFIX
+from explorer.render.export import SUFFIXES
 from explorer.runtime import distributed
 from explorer.runtime.launching import Script
 
-_SUFFIXES = (".explorer.json", ".html", ".svg", ".png", ".pdf", ".dot")
+_SUFFIXES = (SUFFIX, *SUFFIXES)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _REFUSED = 2  # as argparse exits on a wrong argument
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from explorer.analysis.view import View
 from explorer.graph.errors import ExplorerError, ExplorerValueError
-from explorer.graph.file import without_source, write_atomically
+from explorer.graph.file import SUFFIX, without_source, write_atomically
 from explorer.graph.view import Contrast, Snapshot, Table
 from explorer.render.picture import draw, svg, to_graphviz
 from explorer.render.snapshot import pack, snapshot
@@ -55,7 +55,7 @@ def export(
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ExplorerValueError(
-            f"Cannot tell what to write to `{path.name}`. End it in .explorer.json, {', '.join(SUFFIXES)}."
+            f"Cannot tell what to write to `{path.name}`. End it in {SUFFIX}, {', '.join(SUFFIXES)}."
         )
     if not source:
         view = View(without_source(view.graph))

@@ -21,6 +21,7 @@ Origin = Literal["torch", "machinery", "library", "user"]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 PACKAGE = str(Path(__file__).parents[2]) + os.sep
+RUNTIME = PACKAGE + "runtime"  # frames here are the recorder's own
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 _SHELLS = re.compile(r"(IPython|ipykernel|tornado|traitlets|decorator)\b")

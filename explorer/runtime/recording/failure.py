@@ -9,7 +9,7 @@ import msgspec
 import torch
 
 from explorer.runtime.naming.paths import attributes_of
-from explorer.runtime.naming.source import PACKAGE, dotted, source_of
+from explorer.runtime.naming.source import RUNTIME, dotted, source_of
 from explorer.runtime.recording.arguments import tensors_in
 from explorer.runtime.recording.frames import Mark, variables_of
 from explorer.runtime.recording.identity import untransformed
@@ -37,7 +37,7 @@ def _entries(traceback: TracebackType | None) -> list[TracebackType]:
 
 
 def _is_ours(entry: TracebackType) -> bool:
-    return entry.tb_frame.f_code.co_filename.startswith(PACKAGE + "runtime")
+    return entry.tb_frame.f_code.co_filename.startswith(RUNTIME)
 
 
 def hide_our_frames(error: BaseException) -> None:

@@ -15,7 +15,7 @@ import msgspec
 import torch
 from torch.utils import checkpoint
 
-from explorer.runtime.naming.source import PACKAGE, Origin, origin_of, source_of
+from explorer.runtime.naming.source import RUNTIME, Origin, origin_of, source_of
 
 Kind = Literal["plain", "module", "function", "backward", "engine", "checkpoint", "recompute", "root"]
 
@@ -39,7 +39,6 @@ LANDMARKS: dict[CodeType, Kind] = {
     _nested(checkpoint._checkpoint_without_reentrant_generator, "recompute_fn"): "recompute",
 }
 _SKIPPED = frozenset({id(torch.nn.Module._call_impl.__code__), id(_nested(torch.nn.Module._call_impl, "inner"))})
-_OURS = PACKAGE + "runtime"
 
 
 class Code(msgspec.Struct, gc=False, eq=False):
@@ -128,7 +127,7 @@ class Stack:
             if id(frame) in roots:
                 mark, at = roots[id(frame)][1], frame.f_lasti
                 break
-            if id(frame.f_code) not in _SKIPPED and not frame.f_code.co_filename.startswith(_OURS):
+            if id(frame.f_code) not in _SKIPPED and not frame.f_code.co_filename.startswith(RUNTIME):
                 fresh.append(frame)
             frame = frame.f_back
         while fresh:
