@@ -13,20 +13,24 @@ from explorer.runtime.recording.identity import Geometry
 from explorer.runtime.recording.operators import Operator
 
 aten = torch.ops.aten
+Sizes = Sequence[int]
 
 
-def _attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> int:
-    """Two products: the scores, then the mixture. Grouped keys are used once for each query head."""
-    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])  # type: ignore[no-any-return]
+def attention(query: Sizes, key: Sizes, value: Sizes, *args: Any, **kwargs: Any) -> int:
+    """Two products: the scores, then the mixture. Grouped keys are used once for each query head.
+
+    torch's own formula takes only four dimensions, and only recent versions apply it to the CPU's kernel.
+    """
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
-def _attention_backward(gradient: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> int:
+def _attention_backward(gradient: Sizes, query: Sizes, key: Sizes, value: Sizes, *args: Any, **kwargs: Any) -> int:
     """The scores again, then two products for each of the forward ones."""
-    return 2 * math.prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])  # type: ignore[no-any-return]
+    return 2 * math.prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
 
 
 _FORMULAS: dict[Any, Callable[..., int]] = {
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu: attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
 }
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
 
+MAX_OPS = 1_000_000
+
 
 @dataclass(frozen=True)
 class Options:
@@ -26,7 +28,7 @@ def checked(
     time: bool = False,
     step: int | None = None,
     captures: Mapping[str, Callable[[], Any]] | None = None,
-    max_ops: int = 1_000_000,
+    max_ops: int = MAX_OPS,
 ) -> Options:
     """Options, or an error that names the wrong one."""
     globs = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else (keep,)
