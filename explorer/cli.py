@@ -72,7 +72,6 @@ def _parser() -> argparse.ArgumentParser:
     binder = commands.add_parser("binder", help="write a folder that Binder can launch, from your own notebooks")
     binder.add_argument("notebooks", nargs="+", metavar="NOTEBOOK", type=_path, help="the first one opens at launch")
     binder.add_argument("-o", "--output", required=True, metavar="DIR", type=_path, help="the folder to write into")
-    binder.add_argument("--force", action="store_true", help="replace files that are there already and differ")
 
     actions = {run: _run, show: _show, export: _export, exclusions: _exclusions, binder: _binder}
     for subparser, command in actions.items():
@@ -131,7 +130,7 @@ def _exclusions(args: argparse.Namespace) -> int:
 
 
 def _binder(args: argparse.Namespace) -> int:
-    for note in folder.write(args.notebooks, args.output, force=args.force):
+    for note in folder.write(args.notebooks, args.output):
         _say(note)
     try:
         launch = link.launch_link(args.output, args.notebooks[0].name)

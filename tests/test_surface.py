@@ -37,7 +37,7 @@ MEMBERS = {
         methods(); memory(); exclusions(*inputs, **keywords); watch(history=1000); history()
         set_parameters(values); with_parameters(values); clone(); train(mode=True); eval()
         freeze(glob='*'); unfreeze(glob='*'); run(method, /, *args, **kwargs)
-        load(path, requires_grad=None, *, trust=False, device=None); save(path)
+        load(path, requires_grad=None, *, trust=False); save(path)
         from_function(fn, inputs, parameters=None)
         define(source); dump(*, code=True, attributes=True, values=False)
         ir(method='forward'); graph(method='forward'); onnx(*inputs)
@@ -75,7 +75,7 @@ COMMANDS = {
     "show": "--trust",
     "export": "--output --no-source --trust",
     "exclusions": "--format",
-    "binder": "--output --force",
+    "binder": "--output",
 }
 
 

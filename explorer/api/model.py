@@ -147,19 +147,12 @@ class Model:
         return members.method(self.module, method)(*args, **kwargs)
 
     @classmethod
-    def load(
-        cls,
-        path: files.PathLike,
-        requires_grad: bool | None = None,
-        *,
-        trust: bool = False,
-        device: str | torch.device | None = None,
-    ) -> Self:
+    def load(cls, path: files.PathLike, requires_grad: bool | None = None, *, trust: bool = False) -> Self:
         """Load a TorchScript archive. That can run code in it, so it needs `trust=True`.
 
         `requires_grad` freezes or unfreezes every parameter, and None leaves them as they were saved.
         """
-        model = cls(files.load_module(path, trust=trust, device=device))
+        model = cls(files.load_module(path, trust=trust))
         if requires_grad is not None:
             editing.set_trainable(model.module, "*", bool(requires_grad))
         return model

@@ -11,10 +11,10 @@ _CONDA = ("python=3.12", "pytorch-cpu>=2.11", "jupyterlab>=4.4", "pip")
 _BUILT_AGAINST_TORCH = ("torchaudio", "torchvision")  # from pip, they would bring their own torch with CUDA
 
 
-def write(paths: Sequence[Path], folder: Path, *, force: bool = False) -> list[str]:
+def write(paths: Sequence[Path], folder: Path) -> list[str]:
     """Write the notebooks and `binder/` into `folder`, and give what is left for the user to do.
 
-    Everything is read and checked first. A file that is there already and differs is kept, unless `force` is set.
+    Everything is read and checked first. A file that is there already and differs is kept.
     """
     notebooks: dict[str, notebook.Notebook] = {}
     for read in map(notebook.read, paths):
@@ -44,10 +44,15 @@ def write(paths: Sequence[Path], folder: Path, *, force: bool = False) -> list[s
     (folder / "binder").mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         path = folder / name
-        if force or not path.exists():
+        if not path.exists():
             path.write_bytes(content)
         elif path.read_bytes() != content:
-            notes.append(f"kept {path}, which differs from what would be written. --force replaces it.")
+            is_original = name in notebooks and path.samefile(notebooks[name].path)
+            notes.append(
+                f"{path} asks for a kernel that Binder lacks. Save it with the `python3` kernel."
+                if is_original
+                else f"kept {path}, which differs from what would be written. Delete it to have it renewed."
+            )
     (folder / "binder/postBuild").chmod(0o755)
     for older in (folder / "binder").glob(f"{wheel.STEM}-*.whl"):
         older.unlink()

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from torch import nn
 
 from explorer.graph import file
@@ -33,8 +32,8 @@ def read(path: PathLike, *, trust: bool = False) -> Graph:
     return torchscript.read(module, methods[0] if methods and "forward" not in methods else "forward")
 
 
-def load_module(path: PathLike, *, trust: bool, device: str | torch.device | None = None) -> nn.Module:
-    """The module in a TorchScript archive. Without a GPU, one saved from a GPU comes to the CPU."""
+def load_module(path: PathLike, *, trust: bool) -> nn.Module:
+    """The module in a TorchScript archive."""
     path = as_path(path)
     kind = formats.identify(path)
     if kind != "torchscript":
@@ -45,7 +44,7 @@ def load_module(path: PathLike, *, trust: bool, device: str | torch.device | Non
             f"{path} is a TorchScript archive, and loading one can run code that it holds. If you trust its source, "
             "pass trust=True (--trust)."
         )
-    return script.load(path, device or (None if torch.accelerator.is_available() else "cpu"))
+    return script.load(path)
 
 
 def as_path(path: PathLike) -> Path:

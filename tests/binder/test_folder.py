@@ -74,7 +74,7 @@ def test_a_private_package_is_not_asked_of_the_index(tmp_path, monkeypatch):
     assert yaml.safe_load(Path("out/binder/environment.yml").read_text())["dependencies"][-1] == "torchvision"
 
 
-def test_a_second_run_changes_nothing_and_edits_go_only_by_force(capsys):
+def test_a_second_run_keeps_edits_and_renews_what_is_deleted(capsys):
     command = ["binder", "demo.ipynb", "-o", "."]
     main(command)
     first = contents(".")
@@ -83,8 +83,16 @@ def test_a_second_run_changes_nothing_and_edits_go_only_by_force(capsys):
     assert main(command) == 0
     assert contents(".") == first | {Path("binder/environment.yml"): b"mine"}
     assert capsys.readouterr().err.count("kept") == 1
-    main([*command, "--force"])
+    Path("binder/environment.yml").unlink()
+    main(command)
     assert contents(".") == first
+
+
+def test_an_original_is_neither_changed_nor_said_to_be_deleted():
+    write("demo.ipynb", "1", kernel="my-laptop")
+    before = Path("demo.ipynb").read_bytes()
+    (note,) = folder.write([Path("demo.ipynb")], Path())
+    assert "kernel that Binder lacks" in note and Path("demo.ipynb").read_bytes() == before
 
 
 @pytest.mark.parametrize(

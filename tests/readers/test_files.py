@@ -63,6 +63,19 @@ def test_torchscript_is_not_loaded_unasked(tmp_path, monkeypatch, trust):
         files.read(tmp_path / "model.pt", trust=trust)
 
 
+def test_torchscript_from_an_absent_device_comes_to_the_cpu(tmp_path):
+    layer = nn.Linear(2, 2)
+    torch.jit.script(layer).save(tmp_path / "cpu.pt")
+    moved = rewritten(
+        tmp_path / "cpu.pt",
+        tmp_path / "gpu.pt",
+        lambda name, content: content.replace(b"X\3\0\0\0cpu", b"X\7\0\0\0cuda:99"),
+    )
+    with pytest.raises(RuntimeError):
+        torch.jit.load(moved)
+    assert torch.equal(explorer.Model.load(moved, trust=True).module.weight, layer.weight)
+
+
 def test_a_pt2_needs_no_library_and_runs_nothing(tmp_path, exported):
     marker = tmp_path / "ran"
 

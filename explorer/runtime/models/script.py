@@ -69,11 +69,14 @@ def trace(module: nn.Module, inputs: tuple[Any, ...]) -> nn.Module:
     return traced
 
 
-def load(path: Path, device: str | torch.device | None) -> nn.Module:
-    """Load a TorchScript archive, which runs code that it holds."""
+def load(path: Path) -> nn.Module:
+    """Load a TorchScript archive, which runs code that it holds. From a device that is absent, it comes to the CPU."""
     failure = f"torch cannot load {path}. If it uses custom operators, import their library first."
     with _api("load", failure) as load_module:
-        module: nn.Module = load_module(str(path), map_location=device)
+        try:
+            module: nn.Module = load_module(str(path))
+        except RuntimeError:
+            module = load_module(str(path), map_location="cpu")
     return module
 
 
