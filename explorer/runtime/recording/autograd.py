@@ -137,9 +137,11 @@ class Nodes:
     def _application_of(self, node: Any) -> Application | None:
         """The recorded Function call that a node belongs to. What it holds is read the first time."""
         application = self.applications.get(node._sequence_nr())
-        if application is None or getattr(node, "_forward_cls", None) is not application.function:
+        function = getattr(node, "_forward_cls", object)
+        if application is None or not issubclass(function, application.function):
             return None
         if application.saves is None:
+            application.function = function  # a frame may have shown only a class that it extends
             application.saves = self._held_by(node, _describe(node)[1])
             for name, held in vars(node).items():
                 found = [self._value(tensor) for tensor in tensors_in(held)]

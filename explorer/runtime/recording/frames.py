@@ -13,32 +13,33 @@ from typing import Any, Literal
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch.utils import checkpoint
 
 from explorer.runtime.naming.source import RUNTIME, Origin, origin_of, source_of
+from explorer.runtime.recording.functions import function_of
 
 Kind = Literal["plain", "module", "function", "backward", "engine", "checkpoint", "recompute", "root"]
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _FORWARDS_ALL = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
-
-def _nested(function: Any, name: str) -> CodeType:
-    return next(part for part in function.__code__.co_consts if getattr(part, "co_name", None) == name)  # type: ignore[no-any-return]
-
-
-LANDMARKS: dict[CodeType, Kind] = {
-    torch.nn.Module._wrapped_call_impl.__code__: "module",
-    torch.autograd.Function.apply.__code__: "function",
-    torch.autograd.backward.__code__: "backward",
-    torch.autograd.grad.__code__: "backward",
-    torch.Tensor.backward.__code__: "backward",
-    torch.autograd.graph._engine_run_backward.__code__: "engine",
-    inspect.unwrap(checkpoint.checkpoint).__code__: "checkpoint",
-    checkpoint.CheckpointFunction.backward.__code__: "recompute",
-    _nested(checkpoint._checkpoint_without_reentrant_generator, "recompute_fn"): "recompute",
+# torch's functions that give the code below them a meaning, by module and name.
+_LANDMARKS: dict[tuple[str, str], Kind] = {
+    ("torch.nn.modules.module", "_wrapped_call_impl"): "module",
+    ("torch.autograd", "backward"): "backward",
+    ("torch.autograd", "grad"): "backward",
+    ("torch._tensor", "backward"): "backward",
+    ("torch.autograd.graph", "_engine_run_backward"): "engine",
+    ("torch.utils.checkpoint", "_checkpoint_impl" if hasattr(checkpoint, "_checkpoint_impl") else "checkpoint"): (
+        "checkpoint"
+    ),
+    ("torch.utils.checkpoint", "backward"): "recompute",
+    ("torch.utils.checkpoint", "recompute_fn"): "recompute",
 }
-_SKIPPED = frozenset({id(torch.nn.Module._call_impl.__code__), id(_nested(torch.nn.Module._call_impl, "inner"))})
+_CALL_IMPL = torch.nn.Module._call_impl.__code__
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)  # in recent torch it is not Python
+_SKIPPED = frozenset(id(code) for code in (_CALL_IMPL, *_CALL_IMPL.co_consts, _APPLY) if type(code) is CodeType)
 
 
 class Code(msgspec.Struct, gc=False, eq=False):
@@ -51,6 +52,7 @@ class Code(msgspec.Struct, gc=False, eq=False):
     resumable: bool
     has_self: bool
     passes_on: bool  # a wrapper or a part of the standard library: no place of interest in itself
+    function: type | None = None  # an autograd.Function whose `forward` it is
 
 
 class Mark(msgspec.Struct, gc=False, eq=False):
@@ -72,6 +74,11 @@ def marks(mark: Mark | None) -> Iterator[Mark]:
     while mark is not None:
         yield mark
         mark = mark.parent
+
+
+def apply_mark(code: Code, parent: Mark, at: int) -> Mark:
+    """A mark for the `Function.apply` that `parent` calls at `at`. It has no frame, so it borrows some other code."""
+    return Mark(replace(code, kind="function", origin="torch", has_self=False, passes_on=True), parent, at)
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -156,6 +163,10 @@ class Stack:
             if tracer.parent is parent and tracer.at == at:
                 return tracer
             tracer = tracer.tracer
+        if code.function is not None:
+            applying = apply_mark(code, parent, at)
+            applying.owner = self._identify(applying, frame)
+            parent = parent if applying.owner is None else applying
         mark = Mark(code, parent, at, None, tracer)
         if code.has_self or code.kind != "plain":
             mark.owner = self._identify(mark, frame)
@@ -165,12 +176,13 @@ class Stack:
     def _describe(self, frame: FrameType) -> Code:
         source = frame.f_code
         origin = origin_of(source.co_filename)
-        kind = LANDMARKS.get(source, "plain") if origin == "torch" else "plain"
+        kind = _kind_of(frame) if origin == "torch" else "plain"
         has_self = source.co_argcount > 0 and source.co_varnames[0] == "self"
         if has_self and "locals" in source.co_names:  # reading its variables would refresh a `locals()` that it keeps
             has_self = not source_of(source).keeps_locals()
         passes_on = origin == "machinery" or source.co_flags & _FORWARDS_ALL == _FORWARDS_ALL
-        code = Code(source, kind, origin, self._token, bool(source.co_flags & _RESUMABLE), has_self, passes_on)
+        resumable = bool(source.co_flags & _RESUMABLE)
+        code = Code(source, kind, origin, self._token, resumable, has_self, passes_on, function_of(source))
         self._codes[id(source)] = code
         if origin == "user":
             self._meet(code, frame)
@@ -185,9 +197,13 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _kind_of(frame: FrameType) -> Kind:
+    return _LANDMARKS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name), "plain")
+
+
 def _waiting_frame(thread: int) -> FrameType | None:
     """The frame in which `thread` waits for the autograd engine, if it does."""
     frame = sys._current_frames().get(thread)
-    while frame is not None and LANDMARKS.get(frame.f_code) != "engine":
+    while frame is not None and _kind_of(frame) != "engine":
         frame = frame.f_back
     return frame

@@ -1,6 +1,6 @@
 """What a new frame belongs to: a module, an autograd.Function, a checkpoint or an optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -8,8 +8,9 @@ import torch
 
 from explorer.runtime.naming.names import Names, Owner, module_around
 from explorer.runtime.recording.arguments import tensors_in
-from explorer.runtime.recording.autograd import Application, next_sequence_nr
-from explorer.runtime.recording.frames import Mark, marks, variables_of
+from explorer.runtime.recording.autograd import Application
+from explorer.runtime.recording.frames import Mark, apply_mark, marks, variables_of
+from explorer.runtime.recording.functions import call_of, last_sequence_nr
 from explorer.runtime.recording.identity import Version, untransformed
 from explorer.runtime.recording.weights import Weights
 
@@ -27,12 +28,16 @@ class Owners:
         applications: dict[int, Application],
     ) -> None:
         self._names, self._weights, self._use, self._applications = names, weights, use, applications
+        self._applying: dict[Mark | None, Mark] = {}  # the last Function that each frame called
 
     def identify(self, mark: Mark, frame: FrameType) -> Owner | Application | tuple[int, ...] | None:
         """The owner of a method's or a landmark's frame. For the autograd engine, the values it starts from."""
         code, parent = mark.code, mark.parent
-        if code.kind in ("function", "checkpoint"):
-            return self._application(mark, variables_of(frame))
+        if code.kind == "function" and code.function is not None:
+            call = call_of(code.function, code.code, variables_of(frame))
+            return None if call is None else self._function(mark, *call)
+        if code.kind == "checkpoint":
+            return self._checkpoint(mark, variables_of(frame))
         if code.kind == "engine":
             roots = tensors_in(variables_of(frame).get("t_outputs"))
             return tuple(self._use(untransformed(root), mark).id for root in roots)
@@ -58,17 +63,42 @@ class Owners:
         record.ran = True
         return record
 
-    def _application(self, mark: Mark, variables: dict[str, Any]) -> Application | None:
-        function = variables.get("cls")
-        if function is None and (variables.get("use_reentrant") is not False or not torch.is_grad_enabled()):
-            return None
-        inputs = [
-            self._use(untransformed(argument), mark).id if tensors_in(argument, 0) else None
-            for argument in variables.get("args", ())
-        ]
-        application = Application(function, inputs, next_sequence_nr() - 1)
-        if function is None:
-            application.saves = [(f"args[{index}]", value) for index, value in enumerate(inputs) if value is not None]
-        else:
-            self._applications[application.sequence_nr] = application
-        return application
+    def after_forward(self, mark: Mark, instruction: int, returned: torch.Tensor | None) -> Mark:
+        """The mark for an operator that `Function.apply` may have issued itself, once `forward` had returned.
+
+        It detaches what it saves, and views an input that was `returned` as it is. If `forward` ran no operator,
+        that view is the first sign of the call, and only its node will tell the class.
+        """
+        applying = self._applying.get(mark)
+        if (
+            applying is not None
+            and applying.at == instruction
+            and (returned is None or applying.owner.sequence_nr == last_sequence_nr())
+        ):
+            return applying
+        if returned is None or not returned.requires_grad or _applications_around(mark):
+            return mark
+        applying = apply_mark(mark.code, mark, instruction)
+        applying.owner = self._function(applying, torch.autograd.Function, [returned], last_sequence_nr())
+        return applying
+
+    def _function(self, mark: Mark, function: type, arguments: list[Any], sequence_nr: int) -> Application | None:
+        if (function, sequence_nr) in _applications_around(mark.parent):
+            return None  # its `forward` is wrapped, or extends another
+        self._applying[mark.parent] = mark
+        self._applications[sequence_nr] = Application(function, self._values(arguments, mark), sequence_nr)
+        return self._applications[sequence_nr]
+
+    def _checkpoint(self, mark: Mark, variables: dict[str, Any]) -> Application | None:
+        if variables.get("use_reentrant") is not False or not torch.is_grad_enabled():
+            return None  # a reentrant one is a Function
+        inputs = self._values(variables.get("args", ()), mark)
+        saves = [(f"args[{index}]", value) for index, value in enumerate(inputs) if value is not None]
+        return Application(None, inputs, last_sequence_nr(), saves=saves)
+
+    def _values(self, arguments: Iterable[Any], mark: Mark) -> list[int | None]:
+        return [self._use(untransformed(each), mark).id if tensors_in(each, 0) else None for each in arguments]
+
+
+def _applications_around(mark: Mark | None) -> list[tuple[type, int]]:
+    return [(above.owner.function, above.owner.sequence_nr) for above in marks(mark) if above.code.kind == "function"]

@@ -36,7 +36,7 @@ _NoTorchFunction = torch._C.DisableTorchFunction
 _has_torch_function = torch._C._has_torch_function
 _is_grad_enabled, _default_dtype = torch.is_grad_enabled, torch.get_default_dtype
 _LOAD_ATTR = dis.opmap["LOAD_ATTR"]
-_DEVICE = torch.ops.prim.device.default
+_DEVICE, _VIEW = torch.ops.prim.device.default, torch.ops.aten.view.default
 _ORDINARY = PLAIN_TENSORS | {FakeTensor}
 _READS = (bool, int, float, complex)
 
@@ -67,8 +67,8 @@ class Recorder(TorchDispatchMode):
         self.names = Names(frame, options.captures)
         self.outside = Outside(self.identities, self.names, self.nodes.made_by)
         self.weights = Weights(self.identities, self.names)
-        owners = Owners(self.names, self.weights, self.use, self.nodes.applications)
-        self.stack = Stack(frame, owners.identify, self.outside.meet)
+        self.owners = Owners(self.names, self.weights, self.use, self.nodes.applications)
+        self.stack = Stack(frame, self.owners.identify, self.outside.meet)
         self.statistics = Statistics() if options.stats else None
         self.keeper = Keeper(options.keep) if options.keep else None
         self.clock = Clock() if options.time else None
@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
         """Let go of frames, and of what points back here, so that the recording is freed with its last reference."""
         self.closed = True
         self.identities.on_new = self._pending = None
-        del self.stack
+        del self.stack, self.owners
 
     def use(self, tensor: Tensor, mark: Mark) -> Version:
         """The present version of a tensor that the code at `mark` uses."""
@@ -203,17 +203,21 @@ class Recorder(TorchDispatchMode):
             self.settle()
         mark, instruction = self.stack.locate(frame)
         template = hollow((*args, *kwargs.values()) if kwargs else args, tensors)
+        grad_mode = "on" if _is_grad_enabled() else _why_no_grad()
+        if internal or (grad_mode == "function" and operator.func is _VIEW):
+            mark = self.owners.after_forward(mark, instruction, None if internal else tensors[0])
         if operator.constant and self.identities.find(tensors[0]) is None:
             self.outside.constant(tensors[0], mark, instruction, op)
         inputs = []
         for tensor in tensors:
-            version = self.use(tensor, mark)
+            # A Function's output needs a gradient already while it is being saved, but its node is not yet to be read.
+            version = (internal and self.identities.find(tensor)) or self.use(tensor, mark)
             if version.counter != counter_of(tensor) or self._blank:
                 version = self._check_writes(operator, tensor, version)
             inputs.append(version.id)
         event = Event(
-            operator, mark, instruction, template, tuple(inputs), "on" if _is_grad_enabled() else _why_no_grad(),
-            _default_dtype(), next_sequence_nr(), len(self.identities.freed),
+            operator, mark, instruction, template, tuple(inputs), grad_mode, _default_dtype(),
+            next_sequence_nr(), len(self.identities.freed),
         )  # fmt: skip
         if kwargs:
             event.more().keywords = tuple(kwargs)

@@ -228,6 +228,66 @@ def test_functions_are_boxes_under_their_own_name():
     assert [(s.name, graph.values[s.value].dtype) for s in graph.saves if s.call] == [("saved_tensors[0]", "bool")]
 
 
+class Unchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+class SavesItsOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.exp()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class Inherits(SavesItsOutput):
+    pass
+
+
+class Wrapped(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(self, x):
+        self.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(self, grad):
+        return 2 * grad * self.saved_tensors[0]
+
+
+@pytest.mark.parametrize("function", [Unchanged, SavesItsOutput, Inherits, Wrapped])
+def test_a_function_is_found_however_it_is_written(function):
+    x = torch.ones(2, requires_grad=True)
+    with explorer.trace() as trace:
+        y = x
+        for _ in range(2):
+            y = function.apply(y)
+        saved = len(y.grad_fn.saved_tensors)
+        y.sum().backward()
+    graph = check(trace).graph
+    calls = [call for call in graph.calls if call.kind == "function"]
+    assert [(call.name, call.phase) for call in calls] == [
+        (function.__name__, phase) for phase in ("forward", "forward", "backward", "backward")
+    ]
+    assert graph.values[calls[0].inputs[0]].name == "x"
+    assert calls[0].outputs == calls[1].inputs
+    assert len(graph.saves) == 2 * saved
+    assert not any(graph.values[call.outputs[0]].stop_gradient for call in calls[:2])
+
+
 def test_a_closure_is_not_the_optimizers_work():
     model, x = nn.Linear(2, 1), torch.ones(3, 2)
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)

@@ -1,0 +1,50 @@
+"""Tells a call of an `autograd.Function` by the frame of its `forward`, since in recent torch `apply` has no frame."""
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, cast
+
+import torch
+from torch.autograd import Function
+
+
+def function_of(code: CodeType) -> type | None:
+    """A Function whose `forward` is this code or is wrapped by it. Ask while the code runs."""
+    inside_one = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    if not (inside_one or (code.co_name == "forward" and code.co_varnames[:1] != ("self",))):
+        return None  # the search is too slow to make for all code
+    for function in _subclasses(Function):
+        innermost = inspect.unwrap(function.forward)
+        # A wrapper may serve other functions too, and only a `ctx` among its arguments can tell them apart.
+        entries = (function.forward, innermost) if _takes_ctx(function) else (innermost,)
+        if any(getattr(entry, "__code__", None) is code for entry in entries):
+            return cast(type, function)
+    return None
+
+
+def call_of(function: type, code: CodeType, variables: dict[str, Any]) -> tuple[type, list[Any], int] | None:
+    """The class, the arguments and the node's sequence number of the call that `function_of(code)` has found."""
+    arguments: list[Any] = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if (rest := inspect.getargs(code).varargs) and type(variables.get(rest)) in (tuple, list):
+        arguments += variables[rest]
+    if not _takes_ctx(function):
+        return function, arguments, last_sequence_nr()
+    if arguments and issubclass(type(ctx := arguments[0]), torch.autograd.function.BackwardCFunction):
+        return ctx._forward_cls, arguments[1:], ctx._sequence_nr()
+    return None
+
+
+def last_sequence_nr() -> int:
+    """The number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def _takes_ctx(function: Any) -> bool:
+    return function.setup_context is Function.setup_context
+
+
+def _subclasses(cls: type[Any]) -> Iterator[Any]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
