@@ -67,3 +67,16 @@ def test_a_random_step(seed):
     assert sorted(reported) == sorted(f"model.{name}" for name, p in model.named_parameters() if p.grad is None)
     # The hooks also count the eight bytes of each Python number.
     assert 0 <= hooked_bytes(model, model) - saved_memory(trace.graph).peak < 64
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_random_step_on_plain_leaves(seed):
+    leaves, bias = [torch.randn(4, 4, requires_grad=True) for _ in range(6)], torch.zeros((), requires_grad=True)
+    steps, values = Program(seed).steps, []
+    with explorer.trace() as trace:
+        values += [leaf * 1 for leaf in leaves]
+        for step, first, second in steps:
+            values.append(step(values[first], values[second]))
+        ((values[-1] + values[-2]).sum() + bias).backward()
+    reported = {item.subject for item in findings(trace.graph)}
+    assert reported == {f"leaves[{index}]" for index, leaf in enumerate(leaves) if leaf.grad is None}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from explorer.analysis.findings import wording
-from explorer.analysis.findings.losses import Lineage
+from explorer.analysis.findings.lineage import Lineage
 from explorer.graph.model import Finding, Graph, Shape
 
 _ELEMENTWISE = frozenset(

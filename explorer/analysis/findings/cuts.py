@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from explorer.analysis.exclusions import function_calls
-from explorer.analysis.findings.losses import Lineage, is_forward, reads_data
+from explorer.analysis.findings.lineage import Lineage, is_forward, reads_data
 from explorer.graph.model import Graph, Op
 
 _READS = ("aten._local_scalar_dense.default", "aten.item.default")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 
 from explorer.analysis.findings import wording
+from explorer.analysis.findings.grouping import together
+from explorer.analysis.findings.lineage import Lineage
 from explorer.analysis.saves import held
 from explorer.graph.model import Failure, Finding, Graph, Save
 
@@ -23,33 +25,52 @@ _ADVICE = {
 _MOST_OPERANDS = 4
 
 
-def find(graph: Graph) -> Iterator[Finding]:
-    """The finding for the graph's failure, if it has one."""
-    failure = graph.failure
+def find(lineage: Lineage, missing: tuple[Finding, ...]) -> Iterator[Finding]:
+    """The finding for the graph's failure, if it has one. The `missing` gradients explain a refused backward."""
+    graph, failure = lineage.graph, lineage.graph.failure
     if failure is None:
         return
     cause = next((name for name, pattern in _CAUSES.items() if pattern.search(failure.message)), None)
     if cause == "inplace" and (found := _overwritten(graph, failure)):
         yield found
         return
-    call = graph.calls[failure.call]
     op = failure.forward_op if failure.op is None else failure.op
     site = failure.site if failure.op is None else wording.user_site(graph, failure.op)
-    if op is not None:
-        where = ("The gradient of " if failure.op is None else "") + wording.operator(graph, op)
-    else:
-        name = call.module if call.kind == "module" else call.name if call.kind in ("call", "function") else None
-        where = (f"`{name}`" if name else "The code") + wording.at_line(graph, site)
     headline = failure.message.strip().partition("\n")[0].rstrip(".")
-    message = f"{where} raised {failure.type}{': ' if headline else ''}{headline}."
-    operands = _operands(graph, failure) if cause in _ADVICE else []
-    if operands:
+    message = f"{_culprit(graph, failure)} raised {failure.type}{': ' if headline else ''}{headline}."
+    if lineage.refused:
+        cause, message = "no_gradient", message + _why_refused(graph, missing)
+    elif cause in _ADVICE and (operands := _operands(graph, failure)):
         message = f"{_linear(graph, failure, cause) or message} {'; '.join(operands)}."
-        message += _ADVICE[str(cause)] if len(operands) > 1 else ""
+        message += _ADVICE[cause] if len(operands) > 1 else ""
+    elif cause != "inplace":
+        cause = None
     subject = failure.type if op is None else graph.ops[op].name
-    yield Finding(
-        "error", "error", message, subject, cause if operands or cause == "inplace" else None, op, call.module, site
-    )
+    yield Finding("error", "error", message, subject, cause, op, graph.calls[failure.call].module, site)
+
+
+def _culprit(graph: Graph, failure: Failure) -> str:
+    if failure.op is not None:
+        return wording.operator(graph, failure.op)
+    if failure.forward_op is not None:
+        return f"The gradient of {wording.operator(graph, failure.forward_op)}"
+    call = graph.calls[failure.call]
+    if call.name == "raise" and call.parent is not None:  # the box of a `raise` or an `assert`
+        call = graph.calls[call.parent]
+    name = call.module if call.kind == "module" else call.name if call.kind in ("call", "function") else None
+    if call.kind == "function" and call.phase == "backward":
+        name = f"{name}.backward"
+    return (f"`{name}`" if name else "The code") + wording.at_line(graph, failure.site)
+
+
+def _why_refused(graph: Graph, missing: tuple[Finding, ...]) -> str:
+    if cut := tuple(item for item in missing if item.cause not in ("frozen", "unused", "not_in_loss")):
+        return f" {together(graph, cut)[0].message}"
+    if {item.cause for item in missing if item.op is not None} == {"frozen"}:
+        return (
+            " Every parameter that the loss depends on is frozen. Call `requires_grad_()` on those that should learn."
+        )
+    return ""
 
 
 def _operands(graph: Graph, failure: Failure) -> list[str]:

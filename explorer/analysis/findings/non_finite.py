@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from explorer.analysis.findings import wording
-from explorer.analysis.findings.losses import Lineage, reads_data
+from explorer.analysis.findings.lineage import Lineage, reads_data
 from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Finding, Graph, Op
 

@@ -1,7 +1,5 @@
 """How findings name operators, tensors and lines."""
 
-from collections.abc import Sequence
-
 from explorer.graph.model import Finding, Graph, Severity
 
 _SPOKEN = {"_local_scalar_dense": "item", "_to_copy": "to"}
@@ -26,8 +24,19 @@ def at_line(graph: Graph, site: int | None) -> str:
 def operator(graph: Graph, op: int) -> str:
     """As in "`addmm` in `model.head` (cell 4, line 7)"."""
     parts = graph.ops[op].name.split(".")
-    name, module = parts[1] if parts[0] == "aten" else graph.ops[op].name, module_of(graph, op)
-    name = _SPOKEN.get(name, name)
+    return _placed(graph, op, _SPOKEN.get(parts[1], parts[1]) if parts[0] == "aten" else graph.ops[op].name)
+
+
+def written(graph: Graph, op: int) -> str:
+    """The call that the user wrote for an operator: "`model.head` (cell 4, line 7)", "`.data` in `model` (…)"."""
+    call = graph.calls[graph.ops[op].call]
+    if call.kind == "module":
+        return f"`{call.module}`{at_line(graph, user_site(graph, op))}"
+    return _placed(graph, op, call.name) if call.kind == "call" else operator(graph, op)
+
+
+def _placed(graph: Graph, op: int, name: str) -> str:
+    module = module_of(graph, op)
     return f"`{name}`" + (f" in `{module}`" if module else "") + at_line(graph, user_site(graph, op))
 
 
@@ -47,14 +56,6 @@ def source(graph: Graph, value: int, consumer: int | None = None) -> str:
             return operator(graph, record.producer)
         record = graph.values[op.inputs[0]]
     return f"`{record.name}`" if record.name else "outside the trace"
-
-
-def listing(names: Sequence[str], most: int = 3) -> str:
-    """As in "`a`, `b` and 12 more"."""
-    words = [f"`{name}`" for name in names[:most]]
-    if len(names) > most:
-        words.append(f"{len(names) - most} more")
-    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
 
 
 def about(

@@ -118,3 +118,26 @@ def test_any_other_exception():
     item, message = explained(run)
     assert (item.cause, item.subject) == (None, "KeyError")
     assert message.endswith("""<raise KeyError("size")> raised KeyError: 'size'.""")
+
+
+class Unfinished(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        raise NotImplementedError("later")
+
+
+class Strict(nn.Module):
+    def forward(self, x):
+        assert x is None, "only None"
+
+
+def test_a_raise_is_told_as_the_function_around_it():
+    model, x = Strict(), torch.ones(2, requires_grad=True)
+    _, message = explained(lambda: Unfinished.apply(x).sum().backward())
+    assert re.match(r"`(Unfinished\.)?backward` <raise NotImplementedError.*> raised NotImplementedError", message)
+    _, message = explained(lambda: model(x))
+    assert message.startswith("`model` <assert x is None")

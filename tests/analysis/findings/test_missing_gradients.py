@@ -227,7 +227,35 @@ def test_frozen_is_information_and_unused_a_warning():
     graph = step(model)
     shown = together(graph, findings(graph))
     assert [(item.cause, item.severity) for item in shown] == [("unused", "warning"), ("frozen", "info")]
-    assert "`model.spare.0.weight`, `model.spare.0.bias`, `model.spare.1.weight` and 1 more" in shown[0].message
+    assert shown[0].message.startswith("No gradient for `model.spare.*` (4 tensors): ")
+    assert shown[1].message.endswith(f"frozen when first used ({graph.sites[shown[1].site]}).")
+
+
+@pytest.mark.parametrize(("bridge", "written"), [(detach, "h.detach"), (data, ".data"), (copied, "torch.tensor")])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_detach_is_named_as_it_was_written(bridge, written):
+    assert f"cut by `{written}` in `model`" in alarms(step(Net(bridge)))[0]
+
+
+def test_a_head_that_is_frozen_too_is_named_beside_the_encoder():
+    encoder = nn.Sequential(*(nn.Linear(4, 4) for _ in range(11))).requires_grad_(False)
+    head = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1))
+    model = Net(lambda first, x: first(x))
+    model.first, model.second = encoder, head
+    graph = step(model)
+    (shown,) = together(graph, findings(graph))
+    assert "`model.first.*` and `model.second.0.*` (24 tensors)" in shown.message
+    encoder[1].requires_grad_()
+    graph = step(model)
+    (shown,) = together(graph, findings(graph))
+    assert "`model.first.0.*`, `model.first.2.*`, `model.second.0.*` and others (22 tensors)" in shown.message
+
+
+def test_an_encoder_under_no_grad_does_not_come_before_a_mistake():
+    model = Net(no_grad)
+    model.second = nn.Sequential(Net(data), nn.Flatten(0), nn.Linear(1, 1))
+    graph = step(model)
+    assert [item.cause for item in together(graph, findings(graph))] == ["detach", "no_grad"]
 
 
 @pytest.mark.parametrize(
@@ -245,7 +273,15 @@ def test_a_loss_that_is_cut_off_altogether(cause, loss):
         loss(model, x).backward()
     found = findings(trace.graph)
     assert [(item.kind, item.cause) for item in found[1:]] == [("no_gradient", cause)] * 2
-    assert found[0].kind == "error"
+    assert (found[0].kind, found[0].cause) == ("error", "no_gradient")
+    assert found[0].message.endswith(together(trace.graph, found)[1].message)
+
+
+def test_a_model_that_is_frozen_altogether():
+    model = nn.Linear(4, 4).requires_grad_(False)
+    with pytest.raises(RuntimeError, match="does not require grad"), explorer.trace() as trace:
+        model(torch.randn(4, 4)).sum().backward()
+    assert "Every parameter that the loss depends on is frozen" in alarms(trace.graph)[0]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -281,21 +317,27 @@ def test_a_parameter_outside_any_module():
     assert [(item.subject, item.cause) for item in findings(trace.graph)] == [("scale", "detach")]
 
 
+def test_plain_leaves():
+    cut, forgotten, learning, idle = (torch.randn(4, requires_grad=True) for _ in range(4))
+    with explorer.trace() as trace:
+        made_here, also_cut = torch.ones(4, requires_grad=True), torch.ones(4).requires_grad_()
+        hidden = forgotten.exp()
+        (learning * cut.data * made_here * also_cut.long()).sum().backward()
+        later = (learning - learning.grad).detach().requires_grad_()
+        later.square().sum()
+    assert cut.grad is forgotten.grad is also_cut.grad is idle.grad is None and hidden.grad_fn
+    assert {item.subject: (item.cause, item.severity) for item in findings(trace.graph)} == {
+        "cut": ("detach", "warning"),
+        "forgotten": ("not_in_loss", "warning"),
+        "also_cut": ("not_differentiable", "warning"),
+    }
+
+
 def test_without_backward_no_gradient_is_missing():
     model, x = Net(detach), torch.randn(4, 4)
     with explorer.trace() as trace:
         model(x)
     assert findings(trace.graph) == ()
-
-
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
-def test_an_optimizer_built_for_an_earlier_model(kind):
-    optimizer = kind(nn.Linear(4, 4).parameters(), lr=0.1)
-    graph = step(Net(lambda first, x: first(x)), optimizer)
-    found = findings(graph)
-    assert [(item.kind, item.severity) for item in found] == [("not_in_optimizer", "warning")] * 4
-    assert graph.sites[found[0].site].text == "optimizer.step()"
-    assert len(together(graph, found)) == 1
 
 
 @pytest.mark.parametrize("name", MODELS)

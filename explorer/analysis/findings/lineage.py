@@ -1,11 +1,11 @@
-"""Which tensors are losses, and what each tensor was computed from."""
+"""Which tensors are losses, which are meant to learn, and what each was computed from."""
 
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from explorer.graph.flow import written_through_alias
-from explorer.graph.model import Call, Graph, Op
+from explorer.graph.model import Call, Graph, Op, Phase, State
 
 _SHAPE_ONLY = re.compile(r"aten\.(?:(?:empty|zeros|ones|full|rand|randn|randint)_like|new_\w+|sym_\w+)\.")
 
@@ -39,6 +39,11 @@ class Lineage:
         return failure is not None and "does not require grad and does not have a grad_fn" in failure.message
 
     @functools.cached_property
+    def has_whole_backward(self) -> bool:
+        """Whether backward was seen to its end, or was refused, so that what it left out means something."""
+        return not self.graph.is_truncated and (self.refused or (bool(self.starts) and self.graph.failure is None))
+
+    @functools.cached_property
     def losses(self) -> set[int]:
         """What backward started from, or was asked to."""
         roots = {value for call in self.starts for value in call.inputs if value is not None}
@@ -47,12 +52,62 @@ class Lineage:
     @functools.cached_property
     def starts(self) -> list[Call]:
         """The calls that started a backward pass from the user's code."""
+        return self._entries("backward")
+
+    @functools.cached_property
+    def steps(self) -> list[Call]:
+        """The calls of an optimizer's `step`."""
+        return [call for call in self._entries("optimizer") if "zero_grad" not in call.name]
+
+    def _entries(self, phase: Phase) -> list[Call]:
         calls = self.graph.calls
-        return [
-            call
-            for call in calls
-            if call.phase == "backward" and call.parent is not None and calls[call.parent].phase != "backward"
-        ]
+        return [call for call in calls[1:] if call.phase == phase and calls[call.parent or 0].phase != phase]
+
+    @functools.cached_property
+    def learners(self) -> list[State]:
+        """The parameters, and then the plain leaves."""
+        return [*(state for state in self.graph.states if state.role == "parameter"), *self.leaves.values()]
+
+    @functools.cached_property
+    def leaves(self) -> dict[str, State]:
+        """The named tensors outside any module's or optimizer's list that asked for a gradient before a backward."""
+        graph = self.graph
+        with_history = {item.subject for item in graph.findings if item.kind == "earlier_graph"}
+        named = [(capture.name, capture.value) for capture in graph.captures if capture.by_ref]
+        gradients = {value.name: index for index, value in enumerate(graph.values) if value.role == "gradient"}
+        versions: dict[str, list[int]] = {}
+        for name, index in (*named, *graph.variables):
+            if index is not None and name not in with_history and self._is_plain_leaf(index):
+                versions.setdefault(name, []).append(index)
+        for index, value in enumerate(graph.values):
+            if value.name in versions and value.previous in versions[value.name][-1:]:
+                versions[value.name].append(index)
+        end = self.starts[-1].start if self.starts else len(graph.ops)
+        leaves = {}
+        for name, values in versions.items():
+            if any(self._first_uses.get(index, end) < end for index in values):
+                first = graph.values[values[0]]
+                leaves[name] = State(
+                    name, "parameter", None, first.shape, first.dtype or "", first.device or "", False, None,
+                    first.nbytes, (), tuple(values), gradients.get(f"{name}.grad"), False if self.steps else None,
+                )  # fmt: skip
+        return leaves
+
+    def _is_plain_leaf(self, index: int) -> bool:
+        value = self.graph.values[index]
+        if value.stop_gradient is not False or value.role not in ("input", "activation"):
+            return False
+        op = None if value.producer is None else self.graph.ops[value.producer]
+        return op is None or (op.node is None and op.grad_mode == "on" and not (op.view or op.writes))
+
+    def first_use(self, state: State) -> int | None:
+        """The first operator to read a parameter, other than to initialise it."""
+        return min((self._first_uses[value] for value in state.values if value in self._first_uses), default=None)
+
+    @functools.cached_property
+    def _first_uses(self) -> dict[int, int]:
+        ops = reversed(list(enumerate(self.graph.ops)))
+        return {value: index for index, op in ops for value in op.inputs if value not in op.writes}
 
     @functools.cached_property
     def partial(self) -> bool:

@@ -1,0 +1,57 @@
+"""Tells of all the parameters that share a cause in one finding."""
+
+from bisect import bisect_left
+from collections import Counter
+
+from msgspec.structs import replace
+
+from explorer.graph.model import Finding, Graph
+
+_PER_PARAMETER = ("no_gradient", "not_in_optimizer", "stale_gradient", "discarded_gradient")
+_MANY_LINES = ("frozen", "no_grad")  # one such cause reaches each parameter at another line
+_MOST_NAMES = 3
+
+
+def together(graph: Graph, found: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    """The findings as people read them, with the parameters that share a cause in one."""
+    groups: dict[object, list[Finding]] = {}
+    for index, item in enumerate(found):
+        site = None if item.cause in _MANY_LINES else item.site
+        key = (item.kind, item.severity, item.cause, site) if item.kind in _PER_PARAMETER else index
+        groups.setdefault(key, []).append(item)
+    return tuple(_joined(graph, group) for group in groups.values())
+
+
+def _joined(graph: Graph, group: list[Finding]) -> Finding:
+    first = group[0]
+    if len(group) == 1:
+        return first
+    names = [str(item.subject) for item in group]
+    text = _listing(names) if len(names) <= _MOST_NAMES else f"{_listing(_globs(graph, names))} ({len(names)} tensors)"
+    return replace(first, message=first.message.replace(f"`{first.subject}`", text, 1))
+
+
+def _globs(graph: Graph, names: list[str]) -> list[str]:
+    """The names, with `model.encoder.*` for a module all of whose parameters are among them."""
+    chosen = set(names)
+    others = sorted(state.name for state in graph.states if state.role == "parameter" and state.name not in chosen)
+
+    def is_whole(prefix: str) -> bool:
+        at = bisect_left(others, prefix)
+        return at == len(others) or not others[at].startswith(prefix)
+
+    def widest(name: str) -> str:
+        return next(filter(is_whole, (name[: end + 1] for end, letter in enumerate(name) if letter == ".")), name)
+
+    prefixes = [widest(name) for name in names]
+    sizes = Counter(prefixes)
+    globs = (f"{prefix}*" if sizes[prefix] > 1 else name for name, prefix in zip(names, prefixes, strict=True))
+    return list(dict.fromkeys(globs))
+
+
+def _listing(names: list[str]) -> str:
+    """As in "`a`, `b`, `z` and others". The last stays in, since a model's head comes last."""
+    words = [f"`{name}`" for name in names]
+    if len(words) > _MOST_NAMES:
+        words = [*words[: _MOST_NAMES - 1], words[-1], "others"]
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"

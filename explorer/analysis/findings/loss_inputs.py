@@ -1,0 +1,85 @@
+"""`loss_input`: a loss that is given another kind of score than it expects."""
+
+from collections.abc import Iterator
+
+from explorer.analysis.findings import wording
+from explorer.analysis.findings.lineage import Lineage
+from explorer.graph.model import Finding, Graph, Op
+
+_MAKES = {
+    "aten._softmax.default": "softmax",
+    "aten.sigmoid.default": "sigmoid",
+    "aten.sigmoid_.default": "sigmoid",
+    "aten.addmm.default": "logits",
+    "aten.convolution.default": "logits",
+}
+_COPIES = ("aten._to_copy.default", "aten.clone.default", "aten._unsafe_view.default")
+_LOG_SOFTMAX = "aten._log_softmax.default"  # how cross-entropy begins
+_TWICE = (
+    "{loss} expects logits, and got probabilities from {source}. Squashed twice, they give weak gradients. "
+    "Pass the scores from before the {cause}."
+)
+_NO_LOG = "{loss} expects log-probabilities, and got {what} from {source}. Give the logits to `cross_entropy` instead."
+_ONE_CLASS = (
+    "{loss} got a single class from {source}, so its result is 0 whatever the scores. Give each class a score, or use "
+    "`binary_cross_entropy_with_logits`."
+)
+_NOT_LOGITS = {"softmax": _TWICE, "sigmoid": _TWICE}
+_NOT_LOGARITHMS = dict.fromkeys(("softmax", "sigmoid", "logits"), _NO_LOG)
+_MISTAKES = {
+    _LOG_SOFTMAX: _NOT_LOGITS,
+    "aten.binary_cross_entropy_with_logits.default": _NOT_LOGITS,
+    "aten.nll_loss_forward.default": _NOT_LOGARITHMS,
+    "aten.nll_loss2d_forward.default": _NOT_LOGARITHMS,
+}
+
+
+def find(lineage: Lineage) -> Iterator[Finding]:
+    """One finding for each line that does so, if a gradient is or can be taken through it."""
+    graph = lineage.graph
+    lines = set()
+    for index, op in enumerate(graph.ops):
+        if op.name not in _MISTAKES or op.phase != "forward" or op.node is None:
+            continue
+        if lineage.backward and index not in lineage.differentiated:  # only a metric
+            continue
+        site = wording.user_site(graph, index)
+        if site not in lines and (finding := _check(graph, index)):
+            lines.add(site)
+            yield finding
+
+
+def _check(graph: Graph, index: int) -> Finding | None:
+    op = graph.ops[index]
+    maker = _maker(graph, op.inputs[0])
+    cause = "" if maker is None else _MAKES.get(graph.ops[maker].name, "")
+    if op.name == _LOG_SOFTMAX and _classes(graph, op) == 1:
+        cause, template = "one_class", _ONE_CLASS
+    elif cause in _MISTAKES[op.name]:
+        template = _MISTAKES[op.name][cause]
+    else:
+        return None
+    message = template.format(
+        loss=wording.written(graph, index),
+        source=wording.source(graph, op.inputs[0]) if maker is None else wording.written(graph, maker),
+        cause=cause,
+        what="logits" if cause == "logits" else "probabilities",
+    )
+    return wording.about(graph, index, "loss_input", "warning", message, op.name, cause)
+
+
+def _maker(graph: Graph, value: int) -> int | None:
+    """The operator that computed a tensor's numbers, before any view or copy."""
+    while (producer := graph.values[value].producer) is not None:
+        op = graph.ops[producer]
+        if not (op.inputs and (op.view or op.name in _COPIES)):
+            break
+        value = op.inputs[0]
+    return producer
+
+
+def _classes(graph: Graph, op: Op) -> object:
+    """The size of the dimension that a softmax runs over."""
+    sizes = graph.values[op.inputs[0]].shape or ()
+    by_dim = {str(dim): sizes[dim] for dim in range(-len(sizes), len(sizes))}
+    return by_dim.get(dict(op.attributes).get("dim", ""))

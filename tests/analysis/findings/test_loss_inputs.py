@@ -1,0 +1,62 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import explorer
+from explorer.analysis.findings import findings
+
+
+def reported(loss):
+    model, x, labels = nn.Linear(4, 3), torch.randn(8, 4), torch.randint(3, (8,))
+    with explorer.trace() as trace:
+        for _ in range(2):
+            loss(model(x), labels).backward()
+    return findings(trace.graph), model
+
+
+@pytest.mark.parametrize(
+    ("cause", "source", "loss"),
+    [
+        ("softmax", "z.softmax", lambda z, y: F.cross_entropy(z.softmax(-1), y)),
+        ("softmax", "F.softmax", lambda z, y: F.cross_entropy(F.softmax(z[None], -1).view(-1, 3).double(), y)),
+        ("softmax", "z.softmax", lambda z, y: F.cross_entropy(z.softmax(-1), F.one_hot(y, 3).float())),
+        ("softmax", "z.softmax", lambda z, y: F.nll_loss(z.softmax(-1), y)),
+        ("sigmoid", "z.sigmoid", lambda z, y: F.binary_cross_entropy_with_logits(z.sigmoid()[:, 0], y / 2)),
+        ("logits", "model", F.nll_loss),
+    ],
+)
+def test_the_wrong_kind_of_score(cause, source, loss):
+    (item,), _ = reported(loss)
+    assert (item.kind, item.severity, item.cause) == ("loss_input", "warning", cause)
+    assert f"from `{source}` (" in item.message
+
+
+def test_a_single_class_gives_no_gradient_worth_having():
+    (item,), model = reported(lambda z, y: F.cross_entropy(z[:, :1], y[:, None].float()))
+    assert item.cause == "one_class"
+    assert not model.weight.grad.any()
+
+
+def only_in_a_metric(z, y):
+    F.cross_entropy(z.softmax(-1), y)
+    return F.cross_entropy(z, y)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.cross_entropy,
+        only_in_a_metric,
+        lambda z, y: F.cross_entropy(z[:1], y[:1], label_smoothing=0.1),
+        lambda z, y: F.cross_entropy(z.log_softmax(-1), y),
+        lambda z, y: F.cross_entropy(30 * z.sigmoid(), y),
+        lambda z, y: F.nll_loss(z.log_softmax(-1), y),
+        lambda z, y: F.nll_loss(z.softmax(-1).log(), y),
+        lambda z, y: F.binary_cross_entropy(z.sigmoid()[:, 0], y / 2),
+        lambda z, y: F.binary_cross_entropy_with_logits(z, z.detach().sigmoid()),
+        lambda z, y: F.kl_div(z.log_softmax(-1), (2 * z).softmax(-1), reduction="batchmean"),
+    ],
+)
+def test_what_is_right_is_not_reported(loss):
+    assert reported(loss)[0] == ()
