@@ -73,7 +73,7 @@ def _read_pt2(path: Path) -> Graph:
     if not others:
         return graph
     message = f"The archive holds {len(others) + 1} programs, and this is `{Path(first).stem}`."
-    return msgspec.structs.replace(graph, findings=(Finding("truncated", "info", message),))
+    return msgspec.structs.replace(graph, findings=(Finding("programs", "info", message),))
 
 
 def _unreadable(path: Path, program: Any, error: Exception) -> ExplorerValueError:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 from explorer.graph.model import Value
+from explorer.readers.values import known_sizes
+from explorer.runtime.assembly.flops import attention
 
 Sizes = tuple[int, ...]
 
@@ -23,17 +25,12 @@ def _transposed_convolution(inputs: list[Sizes], _: Sizes) -> int:
     return 2 * prod(inputs[0]) * prod(inputs[1][1:])
 
 
-def _attention(inputs: list[Sizes], output: Sizes) -> int:
-    query, key, value = inputs[:3]
-    return 2 * prod(output[:-1]) * key[-2] * (query[-1] + value[-1])
-
-
-_FORMULAS = {
+_FORMULAS: dict[str, Callable[[list[Sizes], Sizes], int]] = {
     **dict.fromkeys(("linear", "matmul", "mm", "bmm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm"), _product(1)),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d", "convolution", "_convolution"), _convolution),
     **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), _transposed_convolution),
-    "scaled_dot_product_attention": _attention,
+    "scaled_dot_product_attention": lambda inputs, _: attention(*inputs),
 }
 
 
@@ -44,8 +41,5 @@ def count(name: str, inputs: Sequence[Value], outputs: Sequence[Value], argument
         return None
     if arguments.get("transposed"):
         formula = _transposed_convolution
-    values = [*inputs, *outputs[:1]]
-    sizes = [tuple(size for size in value.shape or () if isinstance(size, int)) for value in values]
-    if any(known != value.shape for known, value in zip(sizes, values, strict=True)):
-        return None
-    return formula(sizes[:-1], sizes[-1])
+    sizes = [known for value in (*inputs, *outputs[:1]) if (known := known_sizes(value)) is not None]
+    return formula(sizes[:-1], sizes[-1]) if len(sizes) == len(inputs) + 1 else None

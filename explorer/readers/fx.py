@@ -10,7 +10,9 @@ from torch import Tensor, fx, nn
 
 from explorer.graph.model import Graph, Value
 from explorer.readers import nodes, state
-from explorer.readers.builder import Builder, Ref, Text, non_tensor
+from explorer.readers.arguments import Ref, Text, named
+from explorer.readers.builder import Builder
+from explorer.readers.values import non_tensor
 
 
 def read_module(module: fx.GraphModule) -> Graph:
@@ -80,8 +82,7 @@ def _add(builder: Builder, known: dict[str, Ref], root: nn.Module, node: fx.Node
     modules = [(key, path, _qualified(kind)) for key, (path, kind) in node.meta.get("nn_module_stack", {}).items()]
     name = _name(node)
     schema = nodes.schema(name)
-    names = [argument.name for argument in schema.arguments] if schema else []
-    arguments = [(names[at] if at < len(names) else f"arg{at}", argument) for at, argument in enumerate(args)]
+    arguments = named([argument.name for argument in schema.arguments] if schema else [], args)
     arguments += kwargs.items()
     if node.op == "call_module":
         path = str(node.target)

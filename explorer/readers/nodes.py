@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from explorer.graph.model import CallKind, Value
-from explorer.readers.builder import Builder, Scope
+from explorer.readers.arguments import Arguments
+from explorer.readers.builder import Builder
+from explorer.readers.calls import Scope
 from explorer.readers.sites import from_stack_trace
 
 _CONTROL_FLOW: dict[str, tuple[CallKind, tuple[str, ...]]] = {
@@ -37,7 +39,7 @@ class Node(NamedTuple):
     """A node that computes something."""
 
     op: str
-    arguments: list[tuple[str, Any]]
+    arguments: Arguments
     results: list[list[Value]]
     modules: Iterable[tuple[str, str, str]]  # the key, path and qualified class of each module call around it
     stack_trace: str
@@ -53,9 +55,9 @@ def add(builder: Builder, node: Node) -> list[list[Any]]:
     if not graphs or (node.op not in _CONTROL_FLOW and node.op not in _WRAPPERS):
         if not (modules and modules[-1][2].startswith("torch.nn.modules.")):
             scopes.append(_written_call(node))
-        builder.within(scopes, frames)
+        builder.calls.within(scopes, frames)
         return builder.op(node.op, node.arguments, node.results, frames, schema(node.op))
-    builder.within(scopes, frames)
+    builder.calls.within(scopes, frames)
     first = next(at for at, (_, argument) in enumerate(node.arguments) if isinstance(argument, Subgraph))
     operands = [
         item
@@ -66,17 +68,18 @@ def add(builder: Builder, node: Node) -> list[list[Any]]:
         return _unwrap(builder, node, graphs[0], operands)
     kind, parts = _CONTROL_FLOW[node.op]
     arguments = [("condition", argument) for _, argument in node.arguments[:first]]
-    with builder.box(kind, node.op.rpartition(".")[2], frames):
+    with builder.calls.box(kind, node.op.rpartition(".")[2], frames):
         for part, graph in zip(parts, graphs, strict=True):
-            with builder.box("call", part, frames):
+            with builder.calls.box("call", part, frames):
                 arguments.append((part, graph.read(operands[: graph.arity])))
-        return builder.op(node.op, arguments, node.results, frames)
+        with builder.calls.box("call", "result", frames):
+            return builder.op(node.op, arguments, node.results, frames)
 
 
 def _written_call(node: Node) -> Scope:
     """The call that the user wrote, which a decomposed program shares among several operators."""
     if len(node.torch_fn) == 2 and not node.torch_fn[1].startswith("OpOverload"):
-        return Scope(node.torch_fn[0], "call", node.torch_fn[1].rpartition(".")[2])
+        return Scope(node.torch_fn[0], "call", node.torch_fn[1].rpartition(".")[2].replace("__", ""))
     return Scope(object(), "call", node.op.split(".")[1] if node.op.count(".") == 2 else node.op)
 
 

@@ -8,31 +8,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from explorer.graph.model import Dim, Graph, Value
+from explorer.graph.model import Dim, Graph, Role, Value
 from explorer.readers import nodes
-from explorer.readers.builder import Builder, Text, non_tensor
+from explorer.readers.arguments import Ref, Text
+from explorer.readers.builder import Builder
+from explorer.readers.values import non_tensor
 
 SCHEMA_MAJOR = 8
 
 Json = dict[str, Any]
 
 # The format's own numbering, from torch/_export/serde/schema.py.
-DTYPES = dict(
-    enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex32"), 1)
-) | {
-    10: "complex64",
-    11: "complex128",
-    12: "bool",
-    13: "bfloat16",
-    28: "uint16",
-    29: "float8_e4m3fn",
-    30: "float8_e5m2",
-    31: "float8_e4m3fnuz",
-    32: "float8_e5m2fnuz",
-    33: "float8_e8m0fnu",
-    34: "uint32",
-    35: "uint64",
-}
+DTYPES = {
+    1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64",
+    9: "complex32", 10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16", 28: "uint16", 29: "float8_e4m3fn",
+    30: "float8_e5m2", 31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz", 33: "float8_e8m0fnu", 34: "uint32", 35: "uint64",
+}  # fmt: skip
 LAYOUTS = dict(
     enumerate(("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "_mkldnn", "strided"), 1)
 )
@@ -48,28 +39,30 @@ def read(program: Json, files: dict[str, str]) -> Graph:
     root = next((kind for node in graph["nodes"] for _, path, kind in _modules(node) if not path), "program")
     builder = Builder(root.rpartition(".")[2], "export")
     specs = [_only(spec) for spec in signature["input_specs"]]
-    inputs: list[Any] = [None] * len(specs)
+    inputs: list[Any] = _states(builder, graph, specs, files)
+    for at, ((kind, spec), argument) in enumerate(zip(specs, graph["inputs"], strict=True)):
+        for name in _names(argument) if inputs[at] is None else ():
+            role: Role = "input" if kind == "user_input" else "constant"
+            inputs[at] = builder.outside(_value(graph, name, True), spec.get(f"{kind}_name", name), role)
+    given = [ref for ref, (kind, _) in zip(inputs, specs, strict=True) if kind == "user_input"]
+    outputs = zip(signature["output_specs"], _read(builder, graph, inputs), strict=True)
+    return builder.finish(given, [out for spec, out in outputs if _only(spec)[0] in ("user_output", "loss_output")])
+
+
+def _states(builder: Builder, graph: Json, specs: list[tuple[str, Any]], files: dict[str, str]) -> list[Ref | None]:
+    """Add the parameters and buffers. Gives the value of each input that is one."""
     tied: dict[object, list[int]] = {}
     for at, (kind, spec) in enumerate(specs):
         if kind in ("parameter", "buffer"):
             meta = graph["tensor_values"][spec["arg"]["name"]]
             view = str([meta["sizes"], meta["strides"], meta["storage_offset"]])
             tied.setdefault((kind, files.get(spec[f"{kind}_name"], at), view), []).append(at)
+    found: dict[int, Ref] = {}
     for positions in tied.values():
         kind, spec = specs[positions[0]]
-        names = [specs[at][1][f"{kind}_name"] for at in positions]
-        ref = builder.state(
-            _value(graph, spec["arg"]["name"], True), names, "buffer" if kind == "buffer" else "parameter"
-        )
-        for at in positions:
-            inputs[at] = ref
-    for at, ((kind, spec), argument) in enumerate(zip(specs, graph["inputs"], strict=True)):
-        for name in _names(argument) if inputs[at] is None else ():
-            role: Any = "input" if kind == "user_input" else "constant"
-            inputs[at] = builder.outside(_value(graph, name, True), spec.get(f"{kind}_name", name), role)
-    given = [ref for ref, (kind, _) in zip(inputs, specs, strict=True) if kind == "user_input"]
-    outputs = zip(signature["output_specs"], _read(builder, graph, inputs), strict=True)
-    return builder.finish(given, [out for spec, out in outputs if _only(spec)[0] in ("user_output", "loss_output")])
+        value, names = _value(graph, spec["arg"]["name"], True), [specs[at][1][f"{kind}_name"] for at in positions]
+        found |= dict.fromkeys(positions, builder.state(value, names, "buffer" if kind == "buffer" else "parameter"))
+    return [found.get(at) for at in range(len(specs))]
 
 
 def _read(builder: Builder, graph: Json, inputs: Sequence[Any]) -> list[Any]:

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from explorer.graph.model import Value
-from explorer.readers.builder import Builder, Ref
+from explorer.readers.arguments import Ref
+from explorer.readers.builder import Builder
 from explorer.runtime.models import holdings
 from explorer.runtime.sizes import nbytes
 

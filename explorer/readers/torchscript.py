@@ -9,9 +9,13 @@ from torch import Tensor, nn
 
 from explorer.graph.model import Graph, Value
 from explorer.readers import state
-from explorer.readers.builder import Builder, Text, non_tensor, refs
+from explorer.readers.arguments import Arguments, Ref, Text, named, refs
+from explorer.readers.builder import Builder
 from explorer.readers.sites import Frames, from_source_range
-from explorer.runtime.models import members, script
+from explorer.readers.values import non_tensor
+from explorer.runtime.models import members, packed, script
+
+_CONTROL_ARGUMENTS = {"prim.If": ["condition"], "prim.Loop": ["max_trips", "condition"]}
 
 
 def read(program: Any, method: str = "forward") -> Graph:
@@ -31,13 +35,16 @@ def read(program: Any, method: str = "forward") -> Graph:
 
 
 class _Reader:
+    """Adds nodes in order, and remembers what each of their values means."""
+
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._made: dict[int, Any] = {}  # a Ref or a constant, by value id
         self._members: dict[str, Any] = {}  # likewise, by name
-        self._modules: dict[int, tuple[str, nn.Module]] = {}
+        self._modules: dict[int, tuple[str, Any]] = {}
 
     def own(self, module: nn.Module, value: Any) -> None:
+        """Add the tensors of the module that `value`, a method's `self`, stands for."""
         self._members = state.add_all(self.builder, module)
         self._modules[value.unique()] = ("", module)
         self.bind([value], [Text("self")])
@@ -46,6 +53,7 @@ class _Reader:
         self._made.update(zip((value.unique() for value in values), meanings, strict=True))
 
     def block(self, block: Any) -> list[Any]:
+        """Add the nodes of a graph, a branch or a loop's body. Gives its outputs."""
         self._until_leave(iter(list(block.nodes())))
         return self._meanings(block.outputs())
 
@@ -64,11 +72,11 @@ class _Reader:
 
     def _called(self, marker: Any) -> contextlib.AbstractContextManager[None]:
         frames, path, method = from_source_range(marker.sourceRange()), marker.s("path"), marker.s("method")
-        if path == self.builder.module:
-            return self.builder.box("call", method, frames)
+        if path == self.builder.calls.module:
+            return self.builder.calls.box("call", method, frames)
         # Tracing makes `forward1` for a module's second call.
         other = None if method.rstrip("0123456789") == "forward" else method
-        return self.builder.box("module", marker.s("type"), frames, path, other)
+        return self.builder.calls.box("module", marker.s("type"), frames, path, other)
 
     def _fold(self, node: Any) -> bool:
         """Treat constants and the look-up of a module's members as values, not as work."""
@@ -108,52 +116,62 @@ class _Reader:
 
     def _member(self, node: Any) -> Any:
         (path, module), name = self._modules[node.input().unique()], node.s("name")
+        qualified = members.join(path, name)
         if name in module._modules:
-            self._modules[node.output().unique()] = (members.join(path, name), module._modules[name])  # type: ignore[assignment]
-            return Text(members.join(path, name))
-        if members.join(path, name) in self._members:
-            return self._members[members.join(path, name)]
+            self._modules[node.output().unique()] = qualified, module._modules[name]
+            return Text(qualified)
+        if qualified in self._members:
+            return self._members[qualified]
         value = script.attributes(module).get(name)
         # An LSTM reads its weights from a list, in which they are the same tensors.
         own = {id(tensor): key for key, tensor in module._parameters.items()}
         if isinstance(value, list) and value and all(id(item) in own for item in value):
             return [self._captured(item, members.join(path, own[id(item)])) for item in value]
-        packed = [members.join(path, key) for key, _ in members.packed_weights(module)] if "packed" in name else []
-        weights = [
-            self._members[key] for key in (n.replace("._packed_params", "") for n in packed) if key in self._members
-        ]
-        return weights or self._captured(value, members.join(path, name))
+        if packed.is_packed(value):  # `state_dict` names leave out the helper module that holds them.
+            owner = path.removesuffix("_packed_params").removesuffix(".")
+            return [self._members[members.join(owner, key)] for key, _ in members.packed_weights(module)]
+        return self._captured(value, qualified)
 
     def _operator(self, node: Any, frames: Frames) -> None:
-        kind, blocks = node.kind().replace("::", "."), list(node.blocks())
-        inputs, results = self._meanings(node.inputs()), [[_value(output)] for output in node.outputs()]
-        schema = _schema(node)
+        kind, schema = node.kind().replace("::", "."), _schema(node)
         names = [argument.name for argument in schema.arguments] if schema else _CONTROL_ARGUMENTS.get(kind, [])
-        arguments = [(names[at] if at < len(names) else f"arg{at}", item) for at, item in enumerate(inputs)]
+        arguments = named(names, self._meanings(node.inputs()))
         arguments += [(key, node.s(key)) for key in node.attributeNames() if node.kindOf(key) == "s"]
         if kind == "prim.If":
-            with self.builder.box("if", "If", frames):
-                for part, block in zip(("then", "else"), blocks, strict=True):
-                    empty = next(block.nodes(), None) is None
-                    with contextlib.nullcontext() if empty else self.builder.box("call", part, frames):
-                        arguments.append((part, self.block(block)))
-                made = self.builder.op(kind, arguments, results, frames)
-        elif blocks:
-            with self.builder.box("loop" if kind == "prim.Loop" else "call", kind.rpartition(".")[2], frames):
-                carried = [value for block in blocks for value in block.inputs()]
-                entered = self.builder.op(kind, arguments, [[_value(value)] for value in carried], frames)
-                self.bind(carried, [ref for (ref,) in entered])
-                ends = [("body", self.block(block)) for block in blocks]
-                made = self.builder.op("prim.Return", ends, results, frames)
+            made = self._branches(node, arguments, frames)
+        elif any(True for _ in node.blocks()):
+            made = self._body(node, kind, arguments, frames)
         else:
             name = f"{kind}.{schema.overload_name or 'default'}" if schema else kind
-            written = frames.innermost is not None  # and not by torch, inside one of its own layers
-            with self.builder.box("call", kind.partition(".")[2], frames) if written else contextlib.nullcontext():
-                made = self.builder.op(name, arguments, results, frames, schema)
-        self.bind(node.outputs(), [ref for (ref,) in made])
+            # What torch calls inside one of its own layers has no line, and is no call that the user wrote.
+            call = kind.partition(".")[2] if frames.innermost else None
+            made = self._add(call, name, arguments, node.outputs(), frames, schema)
+        self.bind(node.outputs(), made)
 
+    def _branches(self, node: Any, arguments: Arguments, frames: Frames) -> list[Ref]:
+        with self.builder.calls.box("if", "If", frames):
+            for part, block in zip(("then", "else"), node.blocks(), strict=True):
+                with self._inside(part if any(True for _ in block.nodes()) else None, frames):
+                    arguments.append((part, self.block(block)))
+            return self._add("result", "prim.If", arguments, node.outputs(), frames)
 
-_CONTROL_ARGUMENTS = {"prim.If": ["condition"], "prim.Loop": ["max_trips", "condition"]}
+    def _body(self, node: Any, kind: str, arguments: Arguments, frames: Frames) -> list[Ref]:
+        """A loop, or another node with a block, such as `with`."""
+        with self.builder.calls.box("loop" if kind == "prim.Loop" else "call", kind.rpartition(".")[2], frames):
+            carried = [value for block in node.blocks() for value in block.inputs()]
+            self.bind(carried, self._add("start", kind, arguments, carried, frames))
+            ends = [("body", self.block(block)) for block in node.blocks()]
+            return self._add("result", "prim.Return", ends, node.outputs(), frames)
+
+    def _add(
+        self, call: str | None, name: str, arguments: Arguments, outputs: Any, frames: Frames, schema: Any = None
+    ) -> list[Ref]:
+        with self._inside(call, frames):
+            made = self.builder.op(name, arguments, [[_value(output)] for output in outputs], frames, schema)
+        return [ref for (ref,) in made]
+
+    def _inside(self, call: str | None, frames: Frames) -> contextlib.AbstractContextManager[None]:
+        return self.builder.calls.box("call", call, frames) if call else contextlib.nullcontext()
 
 
 def _schema(node: Any) -> Any:

@@ -70,6 +70,16 @@ def test_a_file_reads_like_the_program_in_memory(tmp_path):
     assert graph.sites[ops["aten.cat.default"].site].text.startswith("x = torch.cat(")
 
 
+def test_what_a_module_made_last_is_its_first_output():
+    class Block(nn.Module):
+        def forward(self, x):
+            bias = x.sum(0)
+            return x + bias, bias
+
+    graph = programs.read(torch.export.export(nn.Sequential(Block()), (torch.ones(5, 2),)))
+    assert [graph.values[value].shape for value in graph.calls[1].outputs] == [(5, 2), (2,)]
+
+
 def test_loops_and_sizes_that_depend_on_data(tmp_path):
     graph = both(torch.export.export(Looping(), (torch.ones(4, 2),)), tmp_path)
     tanh = next(op for op in graph.ops if op.name == "aten.tanh.default")

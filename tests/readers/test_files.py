@@ -91,6 +91,14 @@ def test_a_pt2_needs_no_library_and_runs_nothing(tmp_path, exported):
     assert not marker.exists()
 
 
+def test_an_archive_of_several_programs_says_which_is_shown(tmp_path, exported):
+    path = rewritten(exported, tmp_path / "two.pt2", lambda name, content: content)
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("program/models/other.json", archive.read(GRAPH))
+    trace = explorer.load(path)
+    assert "2 programs, and this is `model`" in trace.summary() and not trace.graph.is_truncated
+
+
 def zipped(path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("notes.txt", "hello")

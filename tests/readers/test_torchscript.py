@@ -65,6 +65,12 @@ def test_modules_and_control_flow_are_boxes(prepare):
     assert len({op.call for op in linears}) == 4
     assert around(graph, linears[2]) == ["Loop", "If", "then", "Block", "Linear"]
     assert around(graph, next(op for op in graph.ops if op.name == "aten.cat.default")) == ["Loop", "If", "else", "cat"]
+    control = {op.name: around(graph, op) for op in graph.ops if op.name in ("prim.If", "prim.Loop", "prim.Return")}
+    assert control == {
+        "prim.Loop": ["Loop", "start"],
+        "prim.If": ["Loop", "If", "result"],
+        "prim.Return": ["Loop", "result"],
+    }
     assert {call.kind for call in graph.calls} == {"root", "module", "loop", "if", "call"}
     assert graph.calls[-1].module == "last"
     assert [graph.values[value].name for value in linears[0].inputs] == [

@@ -1,0 +1,99 @@
+"""The tree of calls around a program's operators."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from explorer.graph.model import Call, CallKind, Op, Site, Value
+from explorer.readers.sites import Frames
+
+
+class Scope(NamedTuple):
+    """A call that is open. Consecutive operators whose scopes have equal keys share a call."""
+
+    key: object
+    kind: CallKind
+    name: str
+    module: str | None = None
+    method: str | None = None
+
+
+class Calls:
+    """The calls so far, and which of them are open."""
+
+    def __init__(self, name: str, ops: Sequence[Op]) -> None:
+        """`ops` are the operators so far, which the caller adds to."""
+        self.sites: dict[Site, int] = {}
+        self._ops = ops
+        self._calls = [Call("root", name, None, 0)]
+        self._open = [(Scope(None, "root", name), 0)]
+        self._floor = 1  # `within` leaves this many calls open
+
+    @property
+    def innermost(self) -> int:
+        """The call that the next operator is in."""
+        return self._open[-1][1]
+
+    @property
+    def module(self) -> str:
+        """The path of the innermost module call that is open."""
+        return self._calls[self.innermost].module or ""
+
+    def site(self, site: Site | None) -> int | None:
+        """The id of a site. Without one, that of the place where the innermost call was made."""
+        return self._calls[self.innermost].site if site is None else self.sites.setdefault(site, len(self.sites))
+
+    def within(self, scopes: Sequence[Scope], frames: Frames) -> None:
+        """Close and open calls so that the next operator is inside `scopes`, which go from the outermost in."""
+        around = {scope.key for scope, _ in self._open[: self._floor]}
+        depth = self._floor
+        for scope in scopes:
+            if scope.key in around:
+                continue
+            if depth >= len(self._open) or self._open[depth][0] != scope:
+                del self._open[depth:]
+                self._push(scope, frames)
+            depth += 1
+        del self._open[depth:]
+
+    @contextlib.contextmanager
+    def box(
+        self, kind: CallKind, name: str, frames: Frames, module: str | None = None, method: str | None = None
+    ) -> Iterator[None]:
+        """A call inside the present one, which stays open until the block ends."""
+        floor, depth = self._floor, len(self._open)
+        self._push(Scope(object(), kind, name, module, method), frames)
+        self._floor = depth + 1
+        yield
+        self._floor = floor
+        del self._open[depth:]
+
+    def finish(self, values: Sequence[Value], given: Sequence[int], returned: Sequence[int]) -> tuple[Call, ...]:
+        """The calls, the root's and each module's with the values that flow into and out of it."""
+        chains = [{0}]
+        for index, call in enumerate(self._calls[1:], 1):
+            chains.append(chains[call.parent or 0] | {index})
+        into: list[dict[int, None]] = [{} for _ in self._calls]
+        out_of: list[dict[int, None]] = [{} for _ in self._calls]
+        for reader, read in [*((op.call, op.inputs) for op in self._ops), (0, returned)]:
+            for index in read:
+                value = values[index]
+                if value.role in ("input", "activation") and (value.dtype or value.type in (None, "Tensor")):
+                    maker = 0 if value.producer is None else self._ops[value.producer].call
+                    for crossed in chains[reader] ^ chains[maker]:
+                        (into if crossed in chains[reader] else out_of)[crossed][index] = None
+        calls = [replace(self._calls[0], inputs=tuple(given), outputs=tuple(returned)), *self._calls[1:]]
+        for index, call in enumerate(calls):
+            if call.kind == "module":
+                # A program forgets the order of what a module returned. Its main result is most often made last.
+                outputs = sorted(out_of[index], key=lambda value: (-(values[value].producer or 0), value))
+                calls[index] = replace(call, inputs=tuple(into[index]), outputs=tuple(outputs))
+        return tuple(calls)
+
+    def _push(self, scope: Scope, frames: Frames) -> None:
+        module, site = scope.module or self.module or None, self.site(frames.user)
+        call = Call(scope.kind, scope.name, self.innermost, len(self._ops), module, site=site, method=scope.method)
+        self._open.append((scope, len(self._calls)))
+        self._calls.append(call)

@@ -1,0 +1,104 @@
+"""A program's values: which of them share memory, and the versions that writes make."""
+
+from collections import defaultdict
+from math import prod
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from explorer.graph.model import Storage, Value
+
+
+def non_tensor(type_name: str | None, name: str | None = None) -> Value:
+    """A value of which at most the type is known."""
+    return Value(None, None, None, None, name=name, type=type_name)
+
+
+def known_sizes(value: Value) -> tuple[int, ...] | None:
+    """The shape, if every dimension is a number."""
+    sizes = tuple(size for size in value.shape or () if isinstance(size, int))
+    return sizes if sizes == value.shape else None
+
+
+def element_count(value: Value) -> int | None:
+    """The number of elements, if it is known."""
+    sizes = known_sizes(value)
+    return None if sizes is None else prod(sizes)
+
+
+def effects(schema: Any, operands: list[tuple[str, int]]) -> tuple[list[int], dict[int, int]]:
+    """The inputs that an operator writes, and for each of its returns the input whose memory it shares."""
+    aliased = [argument for argument in getattr(schema, "arguments", ()) if argument.alias_info]
+    written: dict[int, None] = {}
+    shared = {}
+    for argument in aliased:
+        values = [value for name, value in operands if name == argument.name]
+        if argument.alias_info.is_write:
+            written.update(dict.fromkeys(values))
+        for position, result in enumerate(schema.returns):
+            # The elements of a returned list carry the annotation, which leaves the list's own set empty.
+            if values and result.alias_info and result.alias_info.before_set <= argument.alias_info.before_set:
+                shared[position] = values[0]
+    return list(written), shared
+
+
+class Values:
+    """The values so far. An id is a position in `all`."""
+
+    def __init__(self) -> None:
+        self.all: list[Value] = []
+        self.storages: list[Storage] = []
+        self._writers: dict[int | None, list[int]] = defaultdict(list)  # the operators that wrote each storage
+        self._newer: dict[int, int] = {}
+
+    def __getitem__(self, index: int) -> Value:
+        return self.all[index]
+
+    def add(self, value: Value) -> int:
+        """Add a value, with a storage of its own unless it names one."""
+        count, dtype = element_count(value), vars(torch).get(value.dtype or "")
+        if value.nbytes is None and count is not None and isinstance(dtype, torch.dtype) and value.layout == "strided":
+            value = replace(value, nbytes=count * dtype.itemsize)
+        if value.storage is None:
+            value = replace(value, storage=len(self.storages))
+            self.storages.append(Storage(value.nbytes))
+        self.all.append(replace(value, version=len(self._writers[value.storage])))
+        return len(self.all) - 1
+
+    def write(self, written: list[int], writer: int) -> None:
+        """Note that an operator overwrites the memory of these values."""
+        for storage in {self[value].storage for value in written}:
+            self._writers[storage].append(writer)
+
+    def add_result(self, value: Value, producer: int, source: int | None, written: list[int]) -> int:
+        """Add what an operator returns: new memory, a view of `source`, or the next version of a written `source`."""
+        if source is None:
+            return self.add(replace(value, producer=producer))
+        old = self[source]
+        if source not in written or self.is_replaced(source):
+            return self.add(replace(value, producer=producer, storage=old.storage))
+        if old.role in ("parameter", "buffer"):
+            value = old
+        self._newer[source] = self.add(replace(value, producer=producer, storage=old.storage, previous=source))
+        return self._newer[source]
+
+    def is_replaced(self, index: int) -> bool:
+        """Whether a value has a newer version."""
+        return index in self._newer
+
+    def current(self, index: int) -> int:
+        """The version of a value that a reader sees now, made if its memory has been written since."""
+        index = self.versions(index)[-1]
+        value = self[index]
+        writers = self._writers[value.storage]
+        if value.version < len(writers):
+            self._newer[index] = self.add(replace(value, producer=writers[-1], previous=index))
+        return self._newer.get(index, index)
+
+    def versions(self, first: int) -> tuple[int, ...]:
+        """A value and those that replaced it, in order."""
+        versions = [first]
+        while versions[-1] in self._newer:
+            versions.append(self._newer[versions[-1]])
+        return tuple(versions)
