@@ -7,9 +7,10 @@ from typing import Any
 from torch.autograd import Function
 
 from explorer.graph.model import Need, Rule
-from explorer.runtime.gradients.source_facts import undecorated
-from explorer.runtime.gradients.source_flow import Walk
-from explorer.runtime.gradients.source_values import CONTEXT, NOTHING, Abstract, Doubt, Held, only, origins
+from explorer.runtime.gradients.source.effects import Effects
+from explorer.runtime.gradients.source.facts import undecorated
+from explorer.runtime.gradients.source.flow import Walk
+from explorer.runtime.gradients.source.values import CONTEXT, NOTHING, Abstract, Doubt, Held, only, origins
 
 
 def function_rule(cls: type[Function]) -> Rule | None:
@@ -36,15 +37,16 @@ def function_rule(cls: type[Function]) -> Rule | None:
 
 def _follow(cls: type[Function], names: tuple[str, ...]) -> Rule:
     inputs = tuple(only(("input", index)) for index in range(len(names)))
-    forward = Walk()
+    forward = Effects()
+    walk = Walk(forward)
     if _overrides(cls, "setup_context"):
-        result = forward.call(cls.forward, inputs, {})
-        forward.call(cls.setup_context, [CONTEXT, inputs, result], {})
+        result = walk.call(cls.forward, inputs, {})
+        walk.call(cls.setup_context, [CONTEXT, inputs, result], {})
     else:
-        result = forward.call(cls.forward, [CONTEXT, *inputs], {})
+        result = walk.call(cls.forward, [CONTEXT, *inputs], {})
 
     kept = {f"ctx.{name}": value for name, value in forward.attributes.items()}
-    backward = Walk(attributes={name: only(f"ctx.{name}") for name in forward.attributes})
+    backward = Effects(attributes={name: only(f"ctx.{name}") for name in forward.attributes})
     if isinstance(forward.saved, tuple):
         slots = {f"saved_tensors[{index}]": value for index, value in enumerate(forward.saved)}
         kept |= slots
@@ -55,7 +57,7 @@ def _follow(cls: type[Function], names: tuple[str, ...]) -> Rule:
     read = _read_by_backward(cls, backward)
 
     needed = forward.escaped | origins(*(value for name, value in kept.items() if name in read))
-    if forward.records:
+    if forward.builds_graph:
         needed |= forward.read
     if _overrides(cls, "jvp"):  # what is on `ctx` may be there for forward mode
         read |= {name for name in kept if name.startswith("ctx.")}
@@ -72,7 +74,7 @@ def _follow(cls: type[Function], names: tuple[str, ...]) -> Rule:
     )
 
 
-def _read_by_backward(cls: type[Function], walk: Walk) -> set[Hashable]:
+def _read_by_backward(cls: type[Function], effects: Effects) -> set[Hashable]:
     method = next((name for name in ("backward", "vjp") if _overrides(cls, name)), None)
     if method is None:
         return set()
@@ -82,8 +84,8 @@ def _read_by_backward(cls: type[Function], walk: Walk) -> set[Hashable]:
         for item in list(inspect.signature(undecorated(function)).parameters.values())[1:]
         if item.kind not in (item.KEYWORD_ONLY, item.VAR_KEYWORD)
     ]
-    result = walk.call(function, [CONTEXT, *gradients], {})
-    return walk.read | origins(result)
+    result = Walk(effects).call(function, [CONTEXT, *gradients], {})
+    return effects.read | origins(result)
 
 
 def _overrides(cls: Any, method: str) -> bool:

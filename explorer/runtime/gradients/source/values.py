@@ -1,5 +1,6 @@
 """What a variable stands for while a Function's source is followed: the tensors whose memory it may share."""
 
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -72,3 +73,23 @@ def join(a: Abstract | None, b: Abstract) -> Abstract:
     if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
         return tuple(map(join, a, b))
     return Held(origins(a, b), is_container(a) or is_container(b))
+
+
+def part_of(whole: Abstract) -> Held:
+    """Some attribute, item or slice of `whole`."""
+    return Held(origins(whole), is_container(whole))
+
+
+def member_of(items: Abstract) -> Abstract:
+    """Any one of what iterating over `items` gives."""
+    return functools.reduce(join, items) if isinstance(items, tuple) and items else part_of(items)
+
+
+def unpacked(value: Abstract, count: int, star: int | None) -> list[Abstract]:
+    """What each of `count` targets gets from `value`. `star` is the position of a starred one."""
+    if isinstance(value, tuple) and star is None and len(value) == count:
+        return list(value)
+    if isinstance(value, tuple) and star is not None and len(value) >= count - 1:
+        end = len(value) - (count - star - 1)
+        return [*value[:star], value[star:end], *value[end:]]
+    return [member_of(value)] * count

@@ -11,7 +11,7 @@ import torch
 from torch._ops import OpOverloadPacket
 
 from explorer.runtime.gradients.rules import has_own_gradient
-from explorer.runtime.gradients.source_values import Doubt
+from explorer.runtime.gradients.source.values import Doubt
 
 METADATA = frozenset(
     "shape dtype device ndim layout requires_grad is_cuda is_cpu is_sparse itemsize nbytes "  # noqa: SIM905

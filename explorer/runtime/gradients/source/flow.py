@@ -1,23 +1,18 @@
-"""Follows tensors through the source of an autograd.Function, without running any of it.
-
-Whatever is handed to code that cannot be followed has escaped, and counts as needed. Where even that would not be
-safe, the walk ends in `Doubt`.
-"""
+"""Walks the statements and expressions of a function, and of the helpers that it calls."""
 
 import ast
 import builtins
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from explorer.runtime.gradients import source_facts as facts
-from explorer.runtime.gradients.source_values import (
+from explorer.runtime.gradients.source import facts
+from explorer.runtime.gradients.source.effects import Effects
+from explorer.runtime.gradients.source.values import (
     NOTHING,
     OUTSIDE,
     Abstract,
@@ -27,33 +22,31 @@ from explorer.runtime.gradients.source_values import (
     Known,
     is_container,
     join,
+    member_of,
     only,
     origins,
+    part_of,
+    unpacked,
 )
 
 _MAX_DEPTH = 16
 _MAX_ROUNDS = 8
 _MAX_STEPS = 100_000
-_CTX_FLAGS = ("needs_input_grad", "mark_dirty", "mark_non_differentiable", "set_materialize_grads", "save_for_forward")
 _REFLECTION = ("locals", "vars", "eval", "exec", "_getframe", "currentframe")
 
 
-@dataclass
 class Walk:
-    """What one pass, forward or backward, does with its tensors."""
+    """One pass, forward or backward, with the calls that are under way."""
 
-    saved: Abstract | None = None  # `ctx.saved_tensors`
-    attributes: dict[str, Abstract] = field(default_factory=dict)
-    escaped: set[Hashable] = field(default_factory=lambda: {OUTSIDE})
-    read: set[Hashable] = field(default_factory=set)
-    records: bool = False  # it may build an autograd graph of its own, which keeps whatever it reads
-    steps: int = 0
-    _active: dict[Hashable, Abstract | None] = field(default_factory=dict)
-    _syntax: dict[CodeType, ast.FunctionDef] = field(default_factory=dict)
+    def __init__(self, effects: Effects) -> None:
+        self.effects = effects
+        self.steps = 0
+        self._active: dict[Hashable, Abstract | None] = {}  # what each is assumed to return, if it has recursed
+        self._syntax: dict[CodeType, ast.FunctionDef] = {}
 
     def call(self, function: Any, args: Sequence[Abstract], kwargs: dict[str, Abstract]) -> Abstract:
         """Walk a Python function. A recursive call gives what the function is so far known to return."""
-        self.records |= facts.may_enable_grad(function)
+        self.effects.builds_graph |= facts.may_enable_grad(function)
         function = facts.undecorated(function)
         variables = _bind(function, args, kwargs)
         key = (function, *variables.values())
@@ -98,11 +91,11 @@ class _Frame:
     """One call of one function. Code that may not run adds to what a variable stands for, and never replaces it."""
 
     def __init__(self, walk: Walk, function: FunctionType, variables: dict[str, Abstract]) -> None:
-        self.walk, self.function = walk, function
+        self.walk, self.effects, self.function = walk, walk.effects, function
         self.variables: dict[str, Abstract] = {}
         self.arguments = variables
         self.shared: set[str] = set()  # names that other code can read
-        self.certain = True
+        self.certain = True  # whether the present statement is sure to run
         self.result: Abstract | None = None
 
     def run(self, definition: ast.FunctionDef) -> Abstract:
@@ -118,14 +111,6 @@ class _Frame:
         self.block(definition.body)
         return NOTHING if self.result is None else self.result
 
-    def use(self, *values: Abstract) -> frozenset[Hashable]:
-        found = origins(*values)
-        self.walk.read |= found
-        return found
-
-    def escape(self, *values: Abstract) -> None:
-        self.walk.escaped |= self.use(*values)
-
     @contextlib.contextmanager
     def maybe(self) -> Iterator[None]:
         certain, self.certain = self.certain, False
@@ -133,11 +118,12 @@ class _Frame:
         self.certain = certain
 
     def repeat(self, body: Callable[[], object]) -> None:
+        """Walk a loop's body until another round would add nothing."""
         with self.maybe():
             for _ in range(_MAX_ROUNDS):
-                before = dict(self.variables), dict(self.walk.attributes)
+                before = dict(self.variables), dict(self.effects.attributes)
                 body()
-                if before == (self.variables, self.walk.attributes):
+                if before == (self.variables, self.effects.attributes):
                     return
         raise Doubt(f"a loop in `{self.function.__name__}` does not settle")
 
@@ -155,16 +141,16 @@ class _Frame:
                 self.assign(target, self.value(optional))
             case ast.AugAssign(target=target, value=value):
                 old, new = self.value(target), self.value(value)
-                self.use(old, new)
+                self.effects.use(old, new)
                 if is_container(old) or is_container(new):
-                    self.escape(new)  # the list may have other names
-                self.assign(target, Held(origins(old), is_container(old)))
+                    self.effects.escape(new)  # the list may have other names
+                self.assign(target, part_of(old))
             case ast.Return(value=optional):
                 self.result = join(self.result, self.value(optional) if optional else NOTHING)
             case ast.Expr(value=ast.Call() as call):
                 self.call(call, discarded=True)
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
-                member = self.member(self.value(items))
+                member = member_of(self.value(items))
                 rest = [*node.body, *node.orelse] if isinstance(node, ast.For) else node.ifs
                 self.repeat(lambda: self.iteration(target, member, rest))
             case ast.While():
@@ -176,11 +162,11 @@ class _Frame:
             case ast.FunctionDef(name=name):
                 self.assign(ast.Name(name), only(OUTSIDE))
             case ast.Raise(exc=optional) if optional:
-                self.escape(self.value(optional))
+                self.effects.escape(self.value(optional))
             case ast.Delete() | ast.AnnAssign():
                 pass
             case ast.expr():
-                self.use(self.value(node))
+                self.effects.use(self.value(node))
             case _:
                 with self.maybe():
                     self.block(list(ast.iter_child_nodes(node)))
@@ -189,40 +175,23 @@ class _Frame:
         self.assign(target, member)
         self.block(body)
 
-    def member(self, items: Abstract) -> Abstract:
-        if isinstance(items, tuple) and items:
-            return functools.reduce(join, items)
-        return Held(origins(items), is_container(items))
-
     def assign(self, target: ast.expr, value: Abstract) -> None:
         match target:
             case ast.Name(id=name):
                 if name in self.shared:
-                    self.escape(value)
+                    self.effects.escape(value)
                 self.variables[name] = value if self.certain else join(self.variables.get(name), value)
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
-                self.unpack(targets, value)
+                star = next((index for index, each in enumerate(targets) if isinstance(each, ast.Starred)), None)
+                for each, part in zip(targets, unpacked(value, len(targets), star), strict=True):
+                    self.assign(each, part)
             case ast.Starred(value=inner):
                 self.assign(inner, Held(origins(value), container=True))
             case ast.Attribute(value=owner, attr=name) if isinstance(self.value(owner), Context):
-                if name in ("to_save", "__dict__"):
-                    raise Doubt(f"it sets `ctx.{name}`")
-                self.walk.attributes[name] = join(self.walk.attributes.get(name), value)
+                self.effects.set_on_ctx(name, value)
             case _:
-                self.escape(value)
-                self.use(self.value(target))
-
-    def unpack(self, targets: list[ast.expr], value: Abstract) -> None:
-        parts = [self.member(value)] * len(targets)
-        if isinstance(value, tuple):
-            star = next((index for index, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
-            if star is None and len(value) == len(targets):
-                parts = list(value)
-            elif star is not None and len(value) >= len(targets) - 1:
-                end = len(value) - (len(targets) - star - 1)
-                parts = [*value[:star], value[star:end], *value[end:]]
-        for target, part in zip(targets, parts, strict=True):
-            self.assign(target, part)
+                self.effects.escape(value)
+                self.effects.use(self.value(target))
 
     def value(self, node: ast.expr) -> Abstract:
         self.walk.steps += 1
@@ -246,7 +215,7 @@ class _Frame:
                     self.assign(target, result := self.value(value))
                 return result
             case ast.IfExp(test=test, body=body, orelse=orelse):
-                self.use(self.value(test))
+                self.effects.use(self.value(test))
                 return join(self.value(body), self.value(orelse))
             case ast.Lambda():
                 return only(OUTSIDE)
@@ -259,7 +228,7 @@ class _Frame:
         parts = [self.value(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         if isinstance(node, ast.Compare) and all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
             return NOTHING
-        found = self.use(*parts)
+        found = self.effects.use(*parts)
         computed = isinstance(node, ast.BinOp | ast.Compare | ast.JoinedStr) or (
             isinstance(node, ast.UnaryOp) and not isinstance(node.op, ast.UAdd)
         )
@@ -294,16 +263,12 @@ class _Frame:
 
     def attribute(self, owner: Abstract, name: str) -> Abstract:
         if isinstance(owner, Context):
-            if name in ("saved_tensors", "saved_variables"):
-                return self.walk.saved or ()
-            if name not in self.walk.attributes and name not in _CTX_FLAGS:
-                raise Doubt(f"it reads `ctx.{name}`, which it was not seen to set")
-            return self.walk.attributes.get(name, NOTHING)
+            return self.effects.get_on_ctx(name)
         if isinstance(owner, Known) and issubclass(type(owner.value), ModuleType | type):
             with contextlib.suppress(AttributeError):
                 found = inspect.getattr_static(owner.value, name)
                 return Known(found.__func__ if type(found) is staticmethod else found)
-        return NOTHING if name in facts.METADATA else Held(origins(owner), is_container(owner))
+        return NOTHING if name in facts.METADATA else part_of(owner)
 
     def item(self, owner: Abstract, index: ast.expr) -> Abstract:
         if isinstance(owner, tuple):
@@ -312,8 +277,8 @@ class _Frame:
                     return owner[int(ast.literal_eval(index))]
                 bounds: list[Any] = [part and ast.literal_eval(part) for part in (index.lower, index.upper, index.step)]
                 return owner[slice(*bounds)]
-        self.use(self.value(index))
-        return Held(origins(owner), is_container(owner))
+        self.effects.use(self.value(index))
+        return part_of(owner)
 
     def call(self, node: ast.Call, discarded: bool = False) -> Abstract:
         args = self.sequence(node.args)
@@ -322,35 +287,33 @@ class _Frame:
             del kwargs["**"]
         owner = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
         name = node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
-        self.walk.records |= name in ("enable_grad", "set_grad_enabled")
+        self.effects.builds_graph |= name in ("enable_grad", "set_grad_enabled")
         if name in _REFLECTION:
             raise Doubt(f"it calls `{name}`")
-        if isinstance(owner, Context) and name == "save_for_backward":
-            self.walk.saved = join(self.walk.saved, args)
-            return NOTHING
-        if isinstance(owner, Context) and name in _CTX_FLAGS:
+        if isinstance(owner, Context) and self.effects.call_on_ctx(name, args):
             return NOTHING
         callee = self.value(node.func) if owner is None else self.attribute(owner, name)
         if isinstance(args, tuple) and "**" not in kwargs:
             if isinstance(owner, Held) and OUTSIDE not in owner.origins and hasattr(torch.Tensor, name):
-                return self.torch_call(node, name, [owner, *args], kwargs, discarded)
+                return self.effects.call_torch(node, name, [owner, *args], kwargs, discarded)
             if isinstance(callee, Known):
                 result = self.known_call(node, callee.value, args, kwargs, discarded)
                 if result is not None:
                     return result
         everything = (NOTHING if isinstance(owner, Context | None) else owner, callee, args, *kwargs.values())
-        self.escape(*everything)
+        self.effects.escape(*everything)
         return Held(origins(*everything) | {OUTSIDE}, container=True)
 
     def known_call(
         self, node: ast.Call, function: Any, args: Sequence[Abstract], kwargs: dict[str, Abstract], discarded: bool
     ) -> Abstract | None:
+        """The result of a function that is known by identity, or None if it cannot be followed."""
         if function is len or function is isinstance:
             return NOTHING
         if facts.in_torch(facts.undecorated(function) if type(function) is FunctionType else function):
             if type(function) is FunctionType and "inplace" in function.__code__.co_varnames[: len(args)]:
                 kwargs = {**kwargs, "inplace": NOTHING}
-            return self.torch_call(node, function.__name__, args, kwargs, discarded)
+            return self.effects.call_torch(node, function.__name__, args, kwargs, discarded)
         if type(function) is FunctionType:
             # A helper that cannot be followed puts only its own arguments in doubt, unless `ctx` is among them.
             try:
@@ -359,18 +322,3 @@ class _Frame:
                 if any(isinstance(value, Context) for value in (*args, *kwargs.values())):
                     raise
         return None
-
-    def torch_call(
-        self, node: ast.Call, name: str, args: Sequence[Abstract], kwargs: dict[str, Abstract], discarded: bool
-    ) -> Abstract:
-        if name in facts.METADATA:
-            return NOTHING
-        operands = [value for index, value in enumerate(args) if index != facts.TEMPLATE.get(name)]
-        found = self.use(*operands, *kwargs.values())
-        in_place = name.endswith("_") or "out" in kwargs or "inplace" in kwargs
-        if name == "set_" or (discarded and not in_place):  # called for an effect that is not a write
-            self.walk.escaped |= found
-        if facts.makes_new_memory(name) and not in_place:
-            return only(node)
-        listed = name.endswith(("split", "chunk", "unbind")) or (bool(args) and is_container(args[0]))
-        return Held(found | {node}, container=listed)
