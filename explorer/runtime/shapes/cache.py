@@ -1,7 +1,6 @@
 """Remembers the answers for torch's own functions, which depend on nothing but their arguments and a few settings."""
 
 import collections
-import copy
 import sys
 import threading
 import types
@@ -54,13 +53,13 @@ class Cache:
             if key in self._answers:
                 self._hits += 1
                 self._answers.move_to_end(key)
-                return copy.copy(found) if type(found := self._answers[key]) is list else found
+                return _unshared(self._answers[key])
             self._misses += 1
         result = compute()
         # Without a tensor on either side it is a question about the process, such as `torch.get_num_threads`.
         if key is not None and _is_plain(result) and (_has_tensor(result) or _has_tensor(args)):
             with self._lock:
-                self._answers[key] = copy.copy(result) if type(result) is list else result
+                self._answers[key] = _unshared(result)
                 if len(self._answers) > SIZE:
                     self._answers.popitem(last=False)
         return result
@@ -87,10 +86,9 @@ def _is_torchs_own(fn: Any) -> bool:
         return fn.__module__ in _MODULES
     if cls is not types.FunctionType or not str(fn.__globals__.get("__name__")).startswith("torch."):
         return False
-    home = (
-        torch.Tensor if fn.__module__ == "torch._tensor" else fn.__module__ in _MODULES and sys.modules[fn.__module__]
-    )
-    return getattr(home, fn.__name__, None) is fn
+    if fn.__module__ == "torch._tensor":
+        return getattr(torch.Tensor, fn.__name__, None) is fn
+    return fn.__module__ in _MODULES and getattr(sys.modules[fn.__module__], fn.__name__, None) is fn
 
 
 def _key(argument: Any) -> Hashable:
@@ -129,6 +127,10 @@ def _is_plain(result: Any, nested: bool = False) -> bool:
     if isinstance(result, tuple) or (type(result) is list and not nested):
         return all(_is_plain(part, True) for part in result)
     return type(result) in _BY_VALUE or type(result) is float
+
+
+def _unshared(result: Any) -> Any:
+    return list(result) if type(result) is list else result
 
 
 def _has_tensor(part: Any) -> bool:

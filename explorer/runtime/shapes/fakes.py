@@ -69,14 +69,17 @@ class Fakes:
     """Runs operators on shapes."""
 
     def __init__(self, place: Callable[[torch.device], torch.device], home: torch.device, *, draws: bool) -> None:
-        """`place` gives the device that stands in for another, and `home` is where real meta tensors go."""
+        """`place` gives the device that stands in for another, and `home` is where real meta tensors go.
+
+        With `draws`, a single random number is really drawn, as when a layer decides whether to run.
+        """
         self.sizes = Sizes()
         # A fallback kernel would allocate its operands, and answer for zeros.
         self.mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
         # Not a subclass, since operators such as `cond` look their rule up by the mode's exact class.
         vars(self.mode)["__torch_dispatch__"] = types.MethodType(self._handle, self.mode)
         self.place, self.home = place, home
-        self.closed = False
+        self._closed = False
         self._known = Known(draws)
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}  # each holds its original, so that no id is reused
         self._storages: dict[int, torch.UntypedStorage] = {}
@@ -84,7 +87,7 @@ class Fakes:
 
     def close(self) -> None:
         """Let go of all real tensors, and refuse any further work."""
-        self.closed = True
+        self._closed = True
         self._twins.clear()
         self._storages.clear()
 
@@ -152,7 +155,7 @@ class Fakes:
         kwargs = kwargs or {}
         if func is _DEVICE:
             return _META if mode.in_kernel_invocation else args[0].fake_device
-        if self.closed:
+        if self._closed:
             raise ExplorerError(
                 "This tensor has no data: it was made from shapes alone, and something has cached it since. "
                 "Clear that cache, or restart the kernel."

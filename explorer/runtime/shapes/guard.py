@@ -33,7 +33,7 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _imports() -> int:
+def _import_depth() -> int:
     """How many imports are under way on this thread."""
     return sum(frame.f_code.co_name == "_find_and_load" for frame in _frames(sys._getframe()))
 
@@ -54,11 +54,12 @@ class Guard(TorchFunctionMode):
     def __init__(self, fakes: Fakes) -> None:
         super().__init__()
         self.fakes = fakes
-        self._imports, self._worker = _imports(), get_worker_info()
+        self._import_depth, self._worker = _import_depth(), get_worker_info()
         self._own: set[Any] = set()  # the storages of real tensors that were made meanwhile
         self._special = {
             Tensor.data.__get__: lambda tensor: tensor.data,  # the recorder tells `.data` by the running instruction
-            Tensor.is_meta.__get__: lambda tensor: tensor.is_meta or _module(_caller()) == "torch.nn.init",  # it reads
+            # `trunc_normal_` reads the values that it draws, unless it is told that there are none.
+            Tensor.is_meta.__get__: lambda tensor: tensor.is_meta or _module(_caller()) == "torch.nn.init",
             Tensor.item: lambda tensor: unread(tensor.item()),
             Tensor.__format__: lambda tensor, specification: "?" if specification else repr(tensor),
             torch._is_all_true: lambda valid: True,  # a distribution checks its arguments
@@ -66,7 +67,7 @@ class Guard(TorchFunctionMode):
             torch.tensor: functools.partial(_from_list, torch.tensor),
             torch.as_tensor: functools.partial(_from_list, torch.as_tensor),
             Tensor.cuda: self._cuda,
-            Tensor.tolist: lambda tensor: tensor.tolist(),  # the twin has its own
+            Tensor.tolist: lambda tensor: tensor.tolist(),  # a fake tensor has a method of its own
             Tensor.__deepcopy__: _deep_copy,
             Tensor.numpy: _refuse_numpy,
             Tensor.__array__: _refuse_numpy,
@@ -88,7 +89,7 @@ class Guard(TorchFunctionMode):
         tensors = tensors_in((args, kwargs))
         if tensors and is_lazy(tensors[0]):
             return self._lazy(func, args, kwargs)
-        if all(map(is_real, tensors)) and self._is_aside(tensors):
+        if all(map(is_real, tensors)) and self._runs_for_real(tensors):
             with unobserved():
                 result = func(*args, **kwargs)
                 self._own.update(t.untyped_storage() for t in tensors_in(result) if t.layout == torch.strided)
@@ -113,9 +114,9 @@ class Guard(TorchFunctionMode):
         device = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device
         return tensor.to(self._placed(device), memory_format=kwargs.get("memory_format", torch.preserve_format))
 
-    def _is_aside(self, tensors: list[Any]) -> bool:
+    def _runs_for_real(self, tensors: list[Any]) -> bool:
         """Whether a call should run for real. A module that is imported meanwhile keeps its constants for good."""
-        if _imports() > self._imports:
+        if _import_depth() > self._import_depth:
             return True
         caller = _caller()
         is_bookkeeping = _module(caller) in _BOOKKEEPING and caller.f_code.co_name != "materialize"
@@ -126,6 +127,7 @@ class Guard(TorchFunctionMode):
             return all(tensor.layout == torch.strided and tensor.untyped_storage() in self._own for tensor in tensors)
 
     def _lazy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A lazy module sets `.data` once it knows the shape, and its placeholder then becomes a fake tensor."""
         lazy = args[0]
         if func == Tensor.data.__get__:
             with unobserved():

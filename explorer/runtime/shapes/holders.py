@@ -12,7 +12,7 @@ import torch
 from explorer.runtime.models import script
 from explorer.runtime.naming.paths import descriptors_of
 
-EMPTY = object()  # an unset slot or cell
+_EMPTY = object()  # an unset slot or cell
 
 
 class Holder(NamedTuple):
@@ -82,12 +82,12 @@ def _fields(owner: Any, descriptors: list[Any]) -> Holder:
         try:
             return descriptor.__get__(owner)
         except (AttributeError, ValueError):
-            return EMPTY
+            return _EMPTY
 
     def write(parts: list[Any]) -> None:
         for descriptor, part in zip(descriptors, parts, strict=True):
             if part is not get(descriptor):
-                descriptor.__delete__(owner) if part is EMPTY else descriptor.__set__(owner, part)
+                descriptor.__delete__(owner) if part is _EMPTY else descriptor.__set__(owner, part)
 
     return Holder(lambda: list(map(get, descriptors)), write)
 
@@ -98,7 +98,7 @@ def _class(owner: type) -> Holder:
         for name in vars(owner).keys() - wanted.keys():
             type.__delattr__(owner, name)
         for name, value in wanted.items():
-            if vars(owner).get(name, EMPTY) is not value:
+            if vars(owner).get(name, _EMPTY) is not value:
                 type.__setattr__(owner, name, value)
 
     return Holder(lambda: [part for item in vars(owner).items() for part in item], write)

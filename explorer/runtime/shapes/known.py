@@ -15,11 +15,11 @@ from explorer.runtime.recording.arguments import tensors_in
 from explorer.runtime.recording.operators import Operator
 
 Tensor = torch.Tensor
-LIMIT = 4096  # elements
+_LIMIT = 4096  # elements
 _DEPENDENT = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
 
-def _is_small(fake: Tensor, limit: int = LIMIT) -> bool:
+def _is_small(fake: Tensor, limit: int = _LIMIT) -> bool:
     if fake.layout != torch.strided or fake._has_symbolic_sizes_strides or fake.is_conj() or fake.is_neg():
         return False
     size = fake.untyped_storage().nbytes()
@@ -30,7 +30,6 @@ class Known:
     """Real memory for some of the fake storages."""
 
     def __init__(self, draws: bool) -> None:
-        """With `draws` a single random number is really drawn, as when a layer decides whether to run."""
         self._memory: weakref.WeakKeyDictionary[Any, torch.UntypedStorage] = weakref.WeakKeyDictionary()
         self._draws = draws
 
@@ -57,7 +56,7 @@ class Known:
             bound = operator.bind(args, kwargs)
             names = operator.written_arguments(bound) - {"found_inf"}  # a GradScaler's gradients count as finite
             written = [tensor for name in names for tensor in tensors_in(bound.get(name))]
-        limit = LIMIT if not operator.random else int(self._draws)
+        limit = int(self._draws) if operator.random else _LIMIT
         is_pure = operator.func.namespace == "aten" and not operator.uninitialised
         if is_pure and self._has(tensors_in((args, kwargs))) and all(_is_small(t, limit) for t in outputs + written):
             with contextlib.suppress(Exception):  # such as a missing CPU kernel; the values are then just not known

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +10,10 @@ import torch
 from explorer.graph.meta import MetaInfo
 from explorer.runtime.naming.paths import attributes_of
 from explorer.runtime.shapes.holders import holders_of, same
+from explorer.runtime.shapes.reach import CODE, STATEFUL
 
-LEAVES = (torch.Tensor, MetaInfo, torch.SymInt, torch.SymFloat, torch.SymBool)
-_CLOSED = (type, types.ModuleType, types.FunctionType, torch.nn.Module, torch.optim.Optimizer)
+_LEAVES = (torch.Tensor, MetaInfo, torch.SymInt, torch.SymFloat, torch.SymBool)
+_CLOSED = (*CODE, *STATEFUL)
 _DEEPEST = 32
 
 
@@ -35,7 +35,7 @@ def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
 
     def visit(part: Any, depth: int) -> Any:
         cls = type(part)
-        if issubclass(cls, LEAVES):
+        if issubclass(cls, _LEAVES):
             return function(part)
         if id(part) not in done:
             done[id(part)] = part, part  # what a cycle leads back to

@@ -7,6 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from explorer.graph.meta import MetaInfo
+from explorer.graph.model import Dim
 from explorer.runtime.shapes.fakes import Fakes
 
 _SIZES = (2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 23, 32, 47)
@@ -25,10 +26,8 @@ def by_trial(fakes: Fakes, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     # A rule may change where a size passes one of the call's other numbers, so two trials lie beyond them all.
     beyond = 0 if name in _STEPWISE else 2 * max((size for size in sizes if type(size) is int), default=0)
-    trials, shuffled = [], random.Random(0)
-    columns = {dim: [*shuffled.sample(_SIZES, len(_SIZES)), beyond + 48 + 7 * at] for at, dim in enumerate(variables)}
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    for row in [*rows, dict(zip(columns, reversed([2 * size + 1 for size in rows[-1].values()]), strict=True))]:
+    trials = []
+    for row in _rows(list(variables), beyond):
         args, kwargs = pytree.tree_unflatten([_concrete(fakes, leaf, row) for leaf in leaves], structure)
         try:
             trials.append((row, *pytree.tree_flatten(func(*args, **kwargs))))
@@ -48,6 +47,15 @@ def by_trial(fakes: Fakes, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         else:
             results.append(seen[0])
     return pytree.tree_unflatten(results, trials[0][2])
+
+
+def _rows(dims: list[Dim], beyond: int) -> list[dict[Dim, int]]:
+    """A number for each dimension in each trial. They vary apart, so that each one's effect can be told."""
+    shuffler = random.Random(0)
+    small = zip(*(shuffler.sample(_SIZES, len(_SIZES)) for _ in dims), strict=True)
+    large = [beyond + 48 + 7 * at for at in range(len(dims))]
+    larger = [2 * size + 1 for size in reversed(large)]
+    return [dict(zip(dims, row, strict=True)) for row in (*small, large, larger)]
 
 
 def _sizes_in(leaf: Any) -> Any:

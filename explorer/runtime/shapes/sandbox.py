@@ -2,10 +2,9 @@
 
 import contextlib
 import logging
-import random
-import sys
 import threading
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from explorer.graph.errors import ExplorerError
 from explorer.runtime.naming.paths import attributes_of
 from explorer.runtime.recording.arguments import tensors_in
+from explorer.runtime.shapes import hidden
 from explorer.runtime.shapes.fakes import is_real, unobserved
 from explorer.runtime.shapes.guard import Guard
 from explorer.runtime.shapes.rollback import Rollback
@@ -32,7 +32,7 @@ class Sandbox:
     """Adopt what the code can reach, then run it inside `running`."""
 
     def __init__(self, guard: Guard, *, everything: bool) -> None:
-        """`everything` is `Rollback`'s."""
+        """Without `everything`, only modules and optimizers are put back, and what else has got a fake tensor."""
         self._guard, self._fakes = guard, guard.fakes
         self._rollback = Rollback(self._twin, self._holds_fake, everything=everything)
         self._thread = threading.get_ident()
@@ -42,10 +42,10 @@ class Sandbox:
         with unobserved():
             return self._rollback.adopt(root)
 
-    def adopt_variables(self, namespace: dict[str, Any], names: set[str]) -> None:
-        """Look after a namespace's bindings, and all that these names lead to."""
+    def adopt_variables(self, namespace: dict[str, Any], code: CodeType) -> None:
+        """Look after a namespace's bindings, and all that `code` can reach through them."""
         with unobserved():
-            self._rollback.adopt_variables(namespace, names)
+            self._rollback.adopt_variables(namespace, code)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -53,13 +53,14 @@ class Sandbox:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_one_at_a_time)
             stack.callback(self._fakes.close)
-            stack.enter_context(_settings_kept())
+            with unobserved():
+                hidden.keep_process_state(stack)
             stack.callback(self._restore)
             for name in _LOGGERS:
                 logging.getLogger(name).addFilter(self._is_elsewhere)
                 stack.callback(logging.getLogger(name).removeFilter, self._is_elsewhere)
-            stack.enter_context(register_optimizer_step_pre_hook(self._met))
-            stack.enter_context(register_module_forward_pre_hook(self._met))
+            stack.enter_context(register_optimizer_step_pre_hook(self._adopt_late))
+            stack.enter_context(register_module_forward_pre_hook(self._adopt_late))
             stack.enter_context(optimized_execution(False))  # or TorchScript would tune itself to this run
             stack.enter_context(self._saving_refused())
             stack.enter_context(self._fakes.mode)
@@ -92,9 +93,9 @@ class Sandbox:
     def _is_elsewhere(self, record: object = None) -> bool:
         return threading.get_ident() != self._thread
 
-    def _met(self, owner: Any, *arguments: Any) -> None:
+    def _adopt_late(self, owner: Any, *arguments: Any) -> None:
         """A module or optimizer may have been loaded meanwhile, or found in a way that no walk follows."""
-        if not (torch.compiler.is_compiling() or self._is_elsewhere() or self._rollback.has(owner)):
+        if not (torch.compiler.is_compiling() or self._is_elsewhere() or self._rollback.protects(owner)):
             self.adopt(owner)
 
     def _twin(self, tensor: torch.Tensor) -> Any:
@@ -108,19 +109,3 @@ class Sandbox:
     def _holds_fake(self, part: Any) -> bool:
         found = tensors_in((part, attributes_of(part)), depth=6)
         return any(isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes.mode for tensor in found)
-
-
-@contextlib.contextmanager
-def _settings_kept() -> Iterator[None]:
-    """The process's random states, and the settings that code changes without a `with`."""
-    with contextlib.ExitStack() as stack:
-        with unobserved():
-            stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
-            if torch.cuda.is_initialized():
-                stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
-        stack.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy"):
-            stack.callback(numpy.random.set_state, numpy.random.get_state())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
-        yield

@@ -25,7 +25,6 @@ from explorer.runtime.recording.session import Session
 from explorer.runtime.shapes.fakes import Fakes, is_present, unobserved
 from explorer.runtime.shapes.guard import Guard
 from explorer.runtime.shapes.nesting import map_leaves
-from explorer.runtime.shapes.rollback import names_in
 from explorer.runtime.shapes.sandbox import Sandbox
 
 _CPU = torch.device("cpu")
@@ -46,7 +45,7 @@ class MetaSession:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._sandbox.running())
             for namespace in (frame.f_globals, variables_of(frame)):
-                self._sandbox.adopt_variables(namespace, names_in(frame.f_code))
+                self._sandbox.adopt_variables(namespace, frame.f_code)
             stack.enter_context(_modules_held())
             self._session = Session(frame, self._options, reads)
             self._stack = stack.pop_all()
