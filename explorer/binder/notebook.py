@@ -59,12 +59,19 @@ def requirements(notebooks: Iterable[Notebook]) -> tuple[dict[str, str], list[st
         for name in notebook.imports - _PROVIDED - sys.stdlib_module_names:
             local = any((notebook.path.parent / file).is_file() for file in (f"{name}.py", f"{name}/__init__.py"))
             found = [] if local else [metadata.distribution(owner) for owner in owners.get(name, ())]
-            # What came from a folder or a URL may share its name with a stranger's package on the index.
-            public = {owner.name: owner.version for owner in found if owner.read_text("direct_url.json") is None}
+            public = {owner.name: owner.version for owner in found if _is_from_an_index(owner)}
             versions.update({owner: version.partition("+")[0] for owner, version in public.items()})
             if not public:
                 unknown.add(name)
     return dict(sorted(versions.items())), sorted(unknown)
+
+
+def _is_from_an_index(package: metadata.Distribution) -> bool:
+    """What came from a folder or a URL may share its name with a stranger's package on the index.
+
+    conda's packages name the folder that they were built in, which says nothing of that.
+    """
+    return package.read_text("direct_url.json") is None or (package.read_text("INSTALLER") or "").strip() == "conda"
 
 
 def _imports(cell: str) -> Iterator[str]:
