@@ -48,6 +48,7 @@ WEIGHT, LAYER = torch.ones(3, 2, requires_grad=True), nn.Sequential(nn.Linear(3,
         (lambda x: x @ WEIGHT, [WEIGHT], "parameter_0"),
         (lambda x, w: x @ w, {"w": WEIGHT}, "w"),
         (lambda x, w: x @ w, {"deep.weight": WEIGHT}, "deep.weight"),
+        (lambda *args: args[0] @ WEIGHT, [WEIGHT], "parameter_0"),
         (torch.matmul, [WEIGHT], "parameter_0"),
         (lambda x: LAYER(x), LAYER, "0.weight"),
         (LAYER, None, "0.weight"),
@@ -59,6 +60,18 @@ def test_a_traced_function_owns_its_parameters(tmp_path, fn, parameters, name):
     assert model.parameters().name.tolist() == [name]
     model.set_parameters([torch.full(model.parameters()["shape"][0], 5.0)])
     assert model.run("forward", torch.ones(3)).tolist() == [15, 15]
+
+
+@pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
+def test_a_function_of_a_module_keeps_its_children_and_buffers(prepare):
+    net, x = network().eval(), torch.randn(5, 3)
+    net[0] = prepare(net[0])
+    model = Model.from_function(lambda left, right: net(left) + net(right), (x, x + 1), net)
+    assert list(model.module.state_dict()) == list(net.state_dict())
+    assert torch.equal(model.run("forward", x + 2, x), net(x + 2) + net(x))
+    trace = model.graph()
+    assert trace.modules().module.tolist() == ["0", "1", "2", "3"] * 2
+    assert trace.captures().query("role == 'input'").name.tolist() == ["left", "right"]
 
 
 def test_from_function_explains_what_does_not_fit():

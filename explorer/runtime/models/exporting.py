@@ -1,5 +1,6 @@
 """Turning live code into programs: a function into a saveable module, and a module into ONNX."""
 
+import contextlib
 import importlib.util
 import inspect
 import io
@@ -26,18 +27,34 @@ def from_function(fn: Callable[..., Any], inputs: Any, parameters: Parameters) -
             raise ExplorerValueError("A module brings its own parameters. Leave `parameters` out.")
         return script.trace(fn, inputs)
     named = _named(parameters)
-    call = _caller(fn, len(inputs), named)
-    name = getattr(fn, "__name__", "")
-    kind = type(name if name.isidentifier() else "Function", (nn.Module,), {"forward": lambda _, *args: call(*args)})
-    module: nn.Module = kind()
+    module = _module_of(fn, _caller(fn, len(inputs), named), len(inputs))
+    if isinstance(parameters, nn.Module):  # The tracer notes the calls of the children that it knows.
+        for registry in ("_parameters", "_buffers", "_modules"):
+            getattr(module, registry).update(getattr(parameters, registry).items())
+        return script.trace(module, inputs)
     for path, tensor in named.items():
         *parents, attribute = path.split(".")
-        owner = module
+        owner: Any = module
         for parent in parents:
-            owner = owner._modules.setdefault(parent, nn.Module())  # type: ignore[assignment]
+            owner = owner._modules.setdefault(parent, nn.Module())
         # The tracer knows a tensor by identity, so wrapping it in a new Parameter would leave a constant behind.
-        owner._parameters[attribute] = tensor  # type: ignore[assignment]
+        owner._parameters[attribute] = tensor
     return script.trace(module, inputs)
+
+
+def _module_of(fn: Callable[..., Any], call: Callable[..., Any], inputs: int) -> nn.Module:
+    """An empty module that runs `call`, with the names of `fn` and of its first arguments."""
+
+    def forward(self: nn.Module, *args: Any) -> Any:
+        return call(*args)
+
+    with contextlib.suppress(ValueError):  # A built-in function has no signature.
+        names = ["self", *inspect.signature(fn).parameters][: inputs + 1]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    name = getattr(fn, "__name__", "")
+    module: nn.Module = type(name if name.isidentifier() else "Function", (nn.Module,), {"forward": forward})()
+    return module
 
 
 def _named(parameters: Parameters) -> dict[str, Tensor]:
@@ -90,7 +107,7 @@ def to_onnx(root: nn.Module, inputs: tuple[Any, ...]) -> "torch.onnx.ONNXProgram
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ExplorerValueError(
-            f"ONNX export of {script.type_name(module)} failed: {cause} Check that the model runs on these inputs."
+            f"ONNX export of {script.type_name(module)} failed: {cause}\nCheck that the model runs on these inputs."
         ) from error
     finally:
         for part, training in modes:
