@@ -40,6 +40,12 @@ _CORRECTIONS = {
     torch.ops.aten.unique_dim.default: _positive_dim,
 }
 
+# Their kernels refuse operands of different dtypes, and torch's rules for shapes do not.
+_ONE_DTYPE = frozenset(
+    getattr(torch.ops.aten, name).default
+    for name in ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution")
+)
+
 
 def is_real(candidate: Any) -> bool:
     """Whether something is a tensor that needs a twin. A wrapper does not: the tensors inside it do."""
@@ -66,7 +72,7 @@ def unobserved() -> Iterator[None]:
 
 
 class Fakes:
-    """Runs operators on shapes."""
+    """Makes fake tensors, and runs operators on them."""
 
     def __init__(self, place: Callable[[torch.device], torch.device], home: torch.device, *, draws: bool) -> None:
         """`place` gives the device that stands in for another, and `home` is where real meta tensors go.
@@ -160,6 +166,8 @@ class Fakes:
                 "This tensor has no data: it was made from shapes alone, and something has cached it since. "
                 "Clear that cache, or restart the kernel."
             )
+        if func in _ONE_DTYPE and len(dtypes := {str(tensor.dtype) for tensor in tensors_in(args)}) > 1:
+            raise RuntimeError(f"`{func}` needs operands of the same dtype, but got {' and '.join(sorted(dtypes))}")
         if self._inside:  # torch is working out another operator
             return self.mode.dispatch(func, types, *self._faked(args, kwargs))
         self._inside = True

@@ -16,8 +16,9 @@ from torch.utils.data import get_worker_info
 from explorer.graph.errors import ExplorerError
 from explorer.graph.meta import MetaInfo
 from explorer.runtime.recording.arguments import tensors_in
+from explorer.runtime.shapes.checks import passing_answer
 from explorer.runtime.shapes.fakes import Fakes, is_real, unobserved
-from explorer.runtime.shapes.unknowns import NEEDS_DATA, unread
+from explorer.runtime.shapes.unknowns import NEEDS_DATA, UndecidedError, unread
 
 Tensor: Any = torch.Tensor
 # Code whose tensors are no part of the computation: the order of a data set, a lazy parameter's empty placeholder.
@@ -44,7 +45,7 @@ def _module(frame: FrameType) -> object:
 
 def _caller() -> FrameType:
     """The frame that called the torch function."""
-    between = __name__, "torch.overrides", "torch.utils._device"
+    between = __name__, "explorer.runtime.shapes.inference", "torch.overrides", "torch.utils._device"
     return next(frame for frame in _frames(sys._getframe()) if _module(frame) not in between)
 
 
@@ -61,6 +62,7 @@ class Guard(TorchFunctionMode):
             # `trunc_normal_` reads the values that it draws, unless it is told that there are none.
             Tensor.is_meta.__get__: lambda tensor: tensor.is_meta or _module(_caller()) == "torch.nn.init",
             Tensor.item: lambda tensor: unread(tensor.item()),
+            Tensor.__bool__: _truth,
             Tensor.__format__: lambda tensor, specification: "?" if specification else repr(tensor),
             torch._is_all_true: lambda valid: True,  # a distribution checks its arguments
             torch._nested_tensor_from_mask_left_aligned: lambda *operands: True,  # asked for a path that modes turn off
@@ -145,6 +147,15 @@ class Guard(TorchFunctionMode):
             fake: Any = self.fakes.make(MetaInfo.from_tensor(args[1])).requires_grad_(lazy.requires_grad)
             fake._is_param, fake.cls_to_become = isinstance(lazy, torch.nn.Parameter), FakeTensor
             return torch.utils.swap_tensors(lazy, fake)
+
+
+def _truth(tensor: Any) -> bool:
+    try:
+        return bool(tensor)
+    except UndecidedError:
+        if (answer := passing_answer(_caller())) is None:
+            raise
+        return answer
 
 
 def _deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:

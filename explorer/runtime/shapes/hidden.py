@@ -27,7 +27,18 @@ def keep_process_state(undo: contextlib.ExitStack) -> None:
     if numpy := sys.modules.get("numpy"):
         undo.callback(numpy.random.set_state, numpy.random.get_state())
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    undo.callback(_put_back_default_device, _default_device())
     undo.callback(torch._C._set_grad_enabled, torch.is_grad_enabled())
+
+
+def _default_device() -> Any:
+    """What `torch.set_default_device` has installed, if anything."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def _put_back_default_device(before: Any) -> None:
+    if _default_device() is not before:
+        torch.set_default_device(None if before is None else before.device)
 
 
 def keep_state(owner: Any, undo: contextlib.ExitStack) -> bool:

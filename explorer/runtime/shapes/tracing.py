@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
 from typing import Any
@@ -20,7 +21,7 @@ from explorer.runtime.naming import search
 from explorer.runtime.naming.names import NEARBY
 from explorer.runtime.naming.paths import Path
 from explorer.runtime.recording.frames import variables_of
-from explorer.runtime.recording.options import Options
+from explorer.runtime.recording.options import Options, checked
 from explorer.runtime.recording.session import Session
 from explorer.runtime.shapes.fakes import Fakes, is_present, unobserved
 from explorer.runtime.shapes.guard import Guard
@@ -98,6 +99,18 @@ class MetaSession:
             message += f" The code asked for {' and '.join(absent)}, which this machine does not have."
         message += " Another device may choose other kernels, such as for attention, and save other tensors."
         return Finding("meta", "info", message, ", ".join(devices))
+
+
+def record_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Graph:
+    """The graph of one call on shapes alone, for an answer that is not the user's own trace."""
+    session = MetaSession(sys._getframe(1), checked())
+    fn, args, kwargs = session.begin_call(fn, args, kwargs)
+    try:
+        fn(*args, **kwargs)
+    except BaseException as error:
+        session.finish("", error, error.__traceback__)
+        raise
+    return session.finish("", None, None)
 
 
 def _names(frame: FrameType, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:

@@ -1,7 +1,10 @@
 """Numbers that are not known: named sizes, and what is read from a tensor that has no data."""
 
 import re
+import sys
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -12,6 +15,7 @@ from torch.utils._sympy import functions
 from explorer.graph.errors import ExplorerError
 from explorer.graph.meta import evaluate
 from explorer.graph.model import Dim
+from explorer.runtime.shapes.checks import passing_answer
 
 SMALLEST = 2  # of a named size, since 0 and 1 broadcast and squeeze unlike any other
 NEEDS_DATA = "depends on a tensor's data, and there are only shapes here. Leave that step out, or run it for real."
@@ -64,6 +68,18 @@ class Sizes(ShapeEnv):
             self.names[size.node.expr] = name
         return self._by_name[name]
 
+    def evaluate_sym_node(self, sym_node: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch asks this when code needs a number or a truth. A check that only guards a `raise` counts as passed."""
+        try:
+            return super().evaluate_sym_node(sym_node, *args, **kwargs)
+        except UndecidedError:
+            asker = next(frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if not _is_symbols_own(frame))
+            if sym_node.pytype is not bool or (answer := passing_answer(asker)) is None:
+                raise
+        condition = torch.SymBool(sym_node)
+        torch._check(condition if answer else torch.sym_not(condition))
+        return sympy.true if answer else sympy.false
+
     def _make_data_dependent_error(self, expr: Any, *args: Any, **kwargs: Any) -> UndecidedError:
         if not expr.free_symbols <= self.names.keys():
             return UndecidedError(expr, f"What the code does next {NEEDS_DATA}")
@@ -78,6 +94,10 @@ class Sizes(ShapeEnv):
         """One of torch's messages, with our names for its symbols."""
         names = {symbol.name: name for symbol, name in self.names.items()}
         return re.sub(r"\bu\d+\b", lambda found: names.get(found[0], "?"), message)
+
+
+def _is_symbols_own(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") in ("torch", "torch.fx.experimental.sym_node")
 
 
 class _Python(sympy.printing.str.StrPrinter):  # type: ignore[misc]

@@ -121,6 +121,48 @@ def test_what_depends_on_data_is_unknown_or_an_error():
             infer_meta(fn, torch.ones(1))
 
 
+def checked(x):
+    if (x < 0).any() or not x.isfinite().all():
+        raise ValueError(f"{x.shape} has negative or missing values")
+    if x.sum().item() > 3:
+        raise ValueError
+    if x.shape[1] == 4:
+        return x
+    raise ValueError
+
+
+def clipped(x):
+    if (x < 0).any():
+        x = x[:1]
+    if x.shape[0] > 1:
+        raise ValueError
+    return x
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_check_counts_as_passed_and_a_branch_does_not(mode):
+    with mode():
+        assert infer_meta(checked, f32("n", "width")) == f32("n", 4)
+        assert explorer.trace_meta(checked, f32(3, 4)).graph.failure is None
+        with pytest.raises(ValueError):
+            infer_meta(checked, f32(3, 5))
+        with pytest.raises(ExplorerError, match="depends on a tensor's data"):
+            infer_meta(clipped, f32(3, 4))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("layer", [nn.Linear(4, 2), nn.Linear(4, 2, bias=False), nn.Conv1d(3, 2, 1, bias=False)])
+def test_mixed_dtypes_are_refused_as_in_a_real_run(layer, mode):
+    x = torch.ones(2, 3, 4, dtype=torch.bfloat16)
+    with mode():
+        with pytest.raises(RuntimeError):
+            layer(x)
+        with pytest.raises(ExplorerError, match=r"failed on bfloat16\[2, 3, 4\].*same"):
+            infer_meta(layer, x)
+        with torch.autocast("cpu"):
+            assert infer_meta(layer, x) == MetaInfo.from_tensor(layer(x))
+
+
 def test_constants_can_be_read():
     def fn(x):
         sizes = torch.linspace(1, 3, 3).long()

@@ -189,11 +189,13 @@ def test_random_states_and_settings_are_put_back():
         assert 0 <= torch.rand([]) < 1  # as a layer does that is dropped at random
         torch.set_default_dtype(torch.float64)
         torch.set_grad_enabled(False)
+        torch.set_default_device("meta")
 
     before = states()
     trace_meta(draw)
     assert states() == before
     assert (torch.get_default_dtype(), torch.is_grad_enabled()) == (torch.float32, True)
+    assert torch.ones(1).is_cpu
 
 
 def test_a_module_imported_meanwhile_keeps_real_constants(tmp_path, monkeypatch):
