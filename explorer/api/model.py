@@ -1,13 +1,13 @@
 """A live view of a module."""
 
-import weakref
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import nn
 
-from explorer.api import recording
+from explorer.api import model_display
 from explorer.api.trace import Trace
 from explorer.api.watch import Watch
 from explorer.graph import inventory as rows
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
     from explorer.widget.model import ModelWidget
 
 Row = TypeVar("Row", bound=Record)
-_WIDGET_HISTORY_ROWS = 20_000
-# `%explore net` makes a Model of its own, whose widget should still draw a watch that another one began.
-_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()  # by the module's id
-_displayed: weakref.WeakSet["Model"] = weakref.WeakSet()
 
 
 class Model:
@@ -48,7 +44,8 @@ class Model:
         if not isinstance(module, nn.Module):
             raise ExplorerTypeError(
                 f"Model needs a torch.nn.Module, not a {type(module).__name__}. "
-                "Use Model.load for a file, and Model.from_function for a function."
+                "Use Model.load for a file, Model.from_function for a function, and Model(program.module()) for an "
+                "ExportedProgram."
             )
         if optimizer is not None and not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "state")):
             raise ExplorerTypeError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}.")
@@ -59,13 +56,11 @@ class Model:
 
     def parameters(self, *, stats: bool = False) -> "pd.DataFrame":
         """A row per distinct parameter. `stats=True` reads weights and gradients for norms, ranges and NaN counts."""
-        return self._tensors("parameter", stats).drop(columns="persistent")
+        return self._tensors("parameter", stats)
 
     def buffers(self, *, stats: bool = False) -> "pd.DataFrame":
         """A row per distinct buffer. `stats=True` reads them for norms, ranges and NaN counts."""
-        table = self._tensors("buffer", stats)
-        about_training = [name for name in table if "grad_" in str(name) or "optimizer" in str(name)]
-        return table.drop(columns=["has_grad", "lr", *about_training])
+        return self._tensors("buffer", stats)
 
     def attributes(self) -> "pd.DataFrame":
         """A row per attribute, of any module, that is no parameter, buffer or module."""
@@ -89,19 +84,20 @@ class Model:
 
     def exclusions(self, /, *inputs: Any, **keywords: Any) -> "pd.DataFrame":
         """What backward would need of a forward on these tensors or MetaInfos, which is run on shapes alone."""
-        latest = recording._latest
-        try:
-            with torch.inference_mode(False), torch.enable_grad(), script.unfused(self.module):
-                table = recording.trace_meta(self.module, *inputs, **keywords).exclusions()
-        finally:
-            recording._latest = latest  # The user never sees this trace, so it is not their last.
+        from explorer.runtime.shapes.tracing import record_call  # brings sympy, which `import explorer` should not
+
+        with torch.inference_mode(False), torch.enable_grad(), script.unfused(self.module):
+            table = Trace(record_call(self.module, inputs, keywords)).exclusions()
+        # A trace's paths start with the model's variable, and `state_dict` names do not.
         return table.assign(module=table.module.str.replace(r"^[^.]*\.?", "", regex=True))
 
     def watch(self, history: int = 1000) -> Watch:
         """A recorder of the last `history` training steps. It keeps one copy of the trainable parameters."""
         if not isinstance(history, int) or isinstance(history, bool) or history < 1:
             raise ExplorerValueError(f"history must be a whole number of steps from 1 up, not {history!r}.")
-        self._watch = _watches[id(self.module)] = Watch(Watcher(self.module, history), self._redraw)
+        watcher = Watcher(self.module, history)
+        model_display.draw_history(self.module, watcher)
+        self._watch = Watch(watcher, functools.partial(model_display.redraw, self.module))
         return self._watch
 
     def history(self) -> "pd.DataFrame":
@@ -206,45 +202,16 @@ class Model:
         return f"<Model {root.type}: {count} parameters>"
 
     def _repr_mimebundle_(self, **options: Any) -> object:
-        from explorer.widget.model import ModelWidget
-
         if self._widget is None:
-            self._widget = ModelWidget(script.type_name(members.unwrapped(self.module)), self._widget_tables)
-            _displayed.add(self)
+            self._widget = model_display.new_widget(self)
         return self._widget._repr_mimebundle_(**options)
 
     def _tensors(self, kind: members.Kind, stats: bool) -> "pd.DataFrame":
-        from explorer.tables.model import from_columns
+        from explorer.tables.model import tensor_table
 
         held = holdings.held(self.module, kind)
-        table = from_columns(rows.TensorRow, holdings.tensor_columns(held, self.optimizer))
-        if not stats:
-            return table
-        tensors = [entry.tensor for entry in held]
-        found = holdings.stats_rows([*tensors, *map(holdings.gradient_of, tensors)])
-        weights, gradients = _table(rows.StatsRow, found[: len(held)]), _table(rows.StatsRow, found[len(held) :])
-        return table.join(weights).join(gradients.add_prefix("grad_"))
-
-    def _widget_tables(self) -> dict[str, "pd.DataFrame"]:
-        tables = {
-            "parameters": self.parameters(),
-            "modules": self.modules(),
-            "buffers": self.buffers(),
-            "memory": self.memory(),
-            "attributes": self.attributes(),
-            "methods": self.methods(),
-        }
-        shown = {
-            name: table.dropna(axis="columns", how="all") if len(table) else table for name, table in tables.items()
-        }
-        if watch := _watches.get(id(self.module)):
-            shown["history"] = watch.history(max(2, _WIDGET_HISTORY_ROWS // max(1, len(tables["parameters"]))))
-        return shown
-
-    def _redraw(self) -> None:
-        for model in list(_displayed):
-            if model.module is self.module and model._widget is not None and model._widget.comm is not None:
-                model._widget.refresh()
+        measured = holdings.stats_rows(held) if stats else None
+        return tensor_table(kind, holdings.tensor_columns(held, self.optimizer), measured)
 
 
 def _table(kind: type[Row], found: Iterable[Row]) -> "pd.DataFrame":

@@ -8,11 +8,13 @@ from typing import Any, TypeVar, get_args
 import pandas as pd
 from msgspec import structs
 
+from explorer.graph.inventory import StatsRow, TensorRow
 from explorer.graph.model import Record
 from explorer.tables.frame import frame
 
 Row = TypeVar("Row", bound=Record)
 _DTYPES: dict[object, str] = {int: "Int64", float: "Float64", bool: "boolean", str: "string"}
+_NOT_OF = {"parameter": ("persistent",), "buffer": ("has_grad", "grad_bytes", "in_optimizer", "optimizer_bytes", "lr")}
 
 
 def table(kind: type[Row], rows: Iterable[Row]) -> pd.DataFrame:
@@ -20,9 +22,20 @@ def table(kind: type[Row], rows: Iterable[Row]) -> pd.DataFrame:
     return frame(_columns(kind), map(structs.astuple, rows))
 
 
-def from_columns(kind: type[Record], columns: Mapping[str, Sequence[Any]]) -> pd.DataFrame:
-    """Like `table`, for rows that are too many to be worth making."""
-    return pd.DataFrame({name: _column(columns[name], dtype) for name, dtype in _columns(kind).items()})
+def tensor_table(
+    kind: str, columns: Mapping[str, Sequence[Any]], stats: Sequence[tuple[StatsRow, StatsRow]] | None
+) -> pd.DataFrame:
+    """The parameters or the buffers. They come by column, since they can be too many for rows to be worth making.
+
+    `stats` has those of each tensor and of its gradient.
+    """
+    dtypes = {name: dtype for name, dtype in _columns(TensorRow).items() if name not in _NOT_OF[kind]}
+    found = pd.DataFrame({name: _column(columns[name], dtype) for name, dtype in dtypes.items()})
+    if stats is not None:
+        found = found.join(table(StatsRow, (own for own, _ in stats)))
+        if kind == "parameter":
+            found = found.join(table(StatsRow, (gradient for _, gradient in stats)).add_prefix("grad_"))
+    return found
 
 
 def _column(cells: Sequence[Any], dtype: str) -> "pd.Series[Any]":

@@ -145,8 +145,8 @@ def test_watch_follows_lazy_sparse_and_diverging_parameters():
     assert watch.history().grad_norm[0] == pytest.approx(net[0].weight.grad.to_dense().norm().item())
     net.double()[1].bias.grad.fill_(float("nan"))
     watch.step()
-    assert watch.history(last=1).grad_finite.tolist() == [True, True, False]
-    assert watch.history(last=1).update_ratio.tolist() == [0, 0, 0]
+    assert watch.history().tail(3).grad_finite.tolist() == [True, True, False]
+    assert watch.history().tail(3).update_ratio.tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize("history", [0, -1, 1.5, True, None])

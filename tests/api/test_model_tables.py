@@ -216,6 +216,16 @@ def test_exclusions_are_a_real_runs_and_change_nothing(wrap):
         assert set(frozen.module) == {"body.0"}
 
 
+def test_exclusions_that_fail_leave_the_model_and_the_last_trace():
+    layer = nn.Linear(4, 2)
+    with explorer.trace() as step:
+        layer(torch.ones(4))
+    with pytest.raises(RuntimeError):
+        Model(layer).exclusions(torch.ones(5))
+    assert explorer.last() is step and type(layer.weight) is nn.Parameter
+    assert len(Model(layer).exclusions(input=torch.ones(4)))
+
+
 def test_exclusions_of_a_model_too_large_to_run():
     model = Model(nn.Linear(10**6, 10**6, device="meta"))
     table = model.exclusions(explorer.MetaInfo((1000, 10**6), torch.float32, True))

@@ -31,14 +31,14 @@ def set_parameters(root: nn.Module, values: Values) -> None:
         if earlier is not source and not torch.equal(earlier, source.to(earlier)):
             raise ExplorerValueError(f"`{first}` and `{name}` are tied, and were given different values. Give one.")
     written = {_memory(target) for _, target, _ in writes.values()}
-    with torch.no_grad():
-        # A value may itself be about to be overwritten, as when two layers are swapped.
-        staged = [
-            (target, source.clone() if _memory(source) in written else source) for _, target, source in writes.values()
-        ]
-        for target, source in staged:
-            with torch.inference_mode(target.is_inference()), torch.no_grad():
-                target.copy_(source)
+    # A value may itself be about to be overwritten, as when two layers are swapped.
+    staged = [
+        (target, source.detach().clone() if _memory(source) in written else source)
+        for _, target, source in writes.values()
+    ]
+    for target, source in staged:
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(source)
 
 
 def _by_name(root: nn.Module, values: Values) -> Mapping[str, Any]:
@@ -78,7 +78,8 @@ def _checked(name: str, target: Tensor, value: Any) -> Tensor:
             raise ExplorerValueError(
                 f"`{name}` has {quality} {read(target)} and its value has {read(source)}. Convert the value first."
             )
-    if target.layout is torch.strided and any(n > 1 and not step for n, step in zip(target.shape, target.stride())):  # noqa: B905
+    repeats = (size > 1 and not target.stride(axis) for axis, size in enumerate(target.shape))
+    if target.layout is torch.strided and any(repeats):
         raise ExplorerValueError(f"`{name}` is expanded, so its elements share memory. Make it contiguous first.")
     return source
 

@@ -16,9 +16,10 @@ from explorer.graph.inventory import MemoryRow, ModuleRow, StatsRow
 from explorer.graph.model import Shape
 from explorer.runtime import distributed, statistics
 from explorer.runtime.models import members, script
+from explorer.runtime.recording.arguments import PLAIN_TENSORS
 from explorer.runtime.sizes import nbytes
 
-_PLAIN = frozenset((nn.Parameter, Tensor))
+_USES = ("parameter", "buffer", "grad", "state")
 
 
 class Held(Struct, gc=False):
@@ -56,7 +57,7 @@ def tensor_columns(entries: Sequence[Held], optimizer: Optimizer | None) -> dict
     tensors = [entry.tensor for entry in entries]
     gradients = list(map(gradient_of, tensors))
     shapes = list(map(_shape, tensors))
-    placements = [None if type(tensor) in _PLAIN else distributed.placement(tensor) for tensor in tensors]
+    placements = [None if type(tensor) in PLAIN_TENSORS else distributed.placement(tensor) for tensor in tensors]
     rates, unknown = _learning_rates(optimizer), [None] * len(tensors)
     states = {key: _state_bytes(state) for key, state in _states(optimizer).items()}
     return {
@@ -83,31 +84,33 @@ def tensor_columns(entries: Sequence[Held], optimizer: Optimizer | None) -> dict
 
 
 def _other_names(entries: Sequence[Held]) -> list[str | None]:
+    """Each tensor's further names, and those of any other tensor over the same memory."""
     addresses = [_address(entry.tensor) for entry in entries]
     repeated = {address for address, count in Counter(addresses).items() if address and count > 1}
     sharing: dict[Hashable, list[str]] = defaultdict(list)
     for address, entry in zip(addresses, entries, strict=True):
         if address in repeated:
             sharing[_place(entry.tensor)] += entry.names
-    return [
-        ", ".join(
-            [name for name in sharing[_place(entry.tensor)] if name != entry.names[0]]
-            if address in repeated
-            else entry.names[1:]
-        )
-        or None
+    others = (
+        [name for name in sharing[_place(entry.tensor)] if name != entry.names[0]]
+        if address in repeated
+        else entry.names[1:]
         for address, entry in zip(addresses, entries, strict=True)
-    ]
+    )
+    return [", ".join(names) or None for names in others]
 
 
-def stats_rows(tensors: Sequence[Tensor | None]) -> list[StatsRow]:
-    """The statistics of each tensor, with one transfer per device."""
+def stats_rows(entries: Sequence[Held]) -> list[tuple[StatsRow, StatsRow]]:
+    """The statistics of each tensor and of its gradient, with one transfer per device."""
+    tensors = [tensor for entry in entries for tensor in (entry.tensor, gradient_of(entry.tensor))]
     summaries = statistics.summarise([None if tensor is None else statistics.reduce(tensor) for tensor in tensors])
-    return [StatsRow(found.norm, *structs.astuple(found.stats)) if found else StatsRow() for found in summaries]
+    rows = [StatsRow(found.norm, *structs.astuple(found.stats)) if found else StatsRow() for found in summaries]
+    return list(zip(rows[::2], rows[1::2], strict=True))
 
 
 def module_rows(root: nn.Module) -> list[ModuleRow]:
     """A row for each distinct module, parents first."""
+    # For each path, the parameter count, trainable count and bytes of each block of memory below it.
     below: dict[str, dict[Hashable, tuple[int | None, int | None, int | None]]] = defaultdict(dict)
     for kind in ("buffer", "parameter"):
         for entry in held(root, kind):
@@ -143,15 +146,15 @@ def child_rows(root: nn.Module) -> list[ModuleRow]:
 
 def memory_rows(root: nn.Module, optimizer: Optimizer | None) -> list[MemoryRow]:
     """Bytes by device and dtype. Memory that several tensors share counts once."""
-    sizes: dict[tuple[str, str], list[list[int | None]]] = defaultdict(lambda: [[], [], [], []])
+    sizes: dict[tuple[str, str], dict[str, list[int | None]]] = defaultdict(lambda: defaultdict(list))
     seen: dict[Hashable, Tensor] = {}  # It holds the tensors, so that no address is used twice.
-    for column, tensor in _memory_holders(root, optimizer):
+    for use, tensor in _memory_holders(root, optimizer):
         if (place := _place(tensor)) not in seen and not is_lazy(tensor):  # A lazy tensor holds nothing yet.
             seen[place] = tensor
-            sizes[_text(tensor.device), _text(tensor.dtype)][column].append(nbytes(tensor))
+            sizes[_text(tensor.device), _text(tensor.dtype)][use].append(nbytes(tensor))
     rows = []
-    for (device, dtype), columns in sorted(sizes.items()):
-        parameters, buffers, gradients, state = map(_total, columns)
+    for (device, dtype), by_use in sorted(sizes.items()):
+        parameters, buffers, gradients, state = (_total(by_use[use]) for use in _USES)
         total = _total([parameters, buffers, gradients, state])
         rows.append(MemoryRow(device, dtype, parameters, buffers, gradients, state if optimizer else None, total))
     return rows
@@ -162,15 +165,15 @@ def gradient_of(tensor: Tensor) -> Tensor | None:
     return tensor.grad if tensor.is_leaf else None
 
 
-def _memory_holders(root: nn.Module, optimizer: Optimizer | None) -> Iterator[tuple[int, Tensor]]:
+def _memory_holders(root: nn.Module, optimizer: Optimizer | None) -> Iterator[tuple[str, Tensor]]:
     states = _states(optimizer)
-    for column, entries in enumerate((held(root, "parameter"), held(root, "buffer"))):
-        for entry in entries:
-            yield column, entry.tensor
+    for kind in ("parameter", "buffer"):
+        for entry in held(root, kind):
+            yield kind, entry.tensor
             if (gradient := gradient_of(entry.tensor)) is not None:
-                yield 2, gradient
+                yield "grad", gradient
             for state in _tensors_in(states.get(id(entry.tensor))):
-                yield 3, state
+                yield "state", state
 
 
 def _shape(tensor: Tensor) -> Shape | None:
@@ -182,7 +185,7 @@ def _shape(tensor: Tensor) -> Shape | None:
 
 def _address(tensor: Tensor) -> int:
     try:
-        return tensor.data_ptr() if type(tensor) in _PLAIN else 0
+        return tensor.data_ptr() if type(tensor) in PLAIN_TENSORS else 0
     except RuntimeError:  # It has no single block of memory.
         return 0
 
@@ -217,6 +220,7 @@ def _learning_rates(optimizer: Optimizer | None) -> dict[int, float | None]:
 
 
 def _state_bytes(state: Any) -> int | None:
+    """The loop is a quick way for the usual state, a dict of dense tensors."""
     total = 0
     for tensor in state.values() if type(state) is dict else [state]:
         if type(tensor) is not Tensor or tensor.layout is not torch.strided:

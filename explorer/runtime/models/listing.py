@@ -16,9 +16,9 @@ def dump(root: nn.Module, *, code: bool, attributes: bool, values: bool) -> str:
     entries: dict[str, list[str]] = defaultdict(list)
     for kind in ("parameter", "buffer"):
         for held in holdings.held(root, kind):
-            text = members.describe(held.tensor) + (
-                f" = {held.tensor.data}" if values and not is_lazy(held.tensor) else ""
-            )
+            text = members.describe(held.tensor)
+            if values and not is_lazy(held.tensor):
+                text += f" = {held.tensor.data}"
             for name in held.names:
                 path, _, own = name.rpartition(".")
                 entries[path].append(f"{kind} {own}: {text}")

@@ -17,8 +17,9 @@ from explorer.runtime.models import packed, script
 Kind = Literal["parameter", "buffer"]
 
 # Checkpointing and FSDP leave these wrappers out of `state_dict`, and quantized layers keep weights in a helper.
-_UNNAMED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_packed_params")
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+_WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_UNNAMED = (*_WRAPPED, "_packed_params")
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "__overloads__"}  # compiling leaves these
 
 
 def join(path: str, name: str) -> str:
@@ -111,7 +112,7 @@ def describe(value: object) -> str:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The model inside `torch.compile`, data-parallel and checkpoint wrappers."""
-    names = ["_orig_mod", *_UNNAMED[:2]]
+    names = ["_orig_mod", *_WRAPPED]
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         names.append("module")
     inner = [module._modules[name] for name in names if name in module._modules]

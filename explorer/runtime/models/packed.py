@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _NAMESPACES = ("__torch__.torch.classes.quantized.", "__torch__.torch.classes.rnn.")
+_HALF = (torch.float16, 5)  # TorchScript holds a dtype as its number
 
 
 def is_packed(value: Any) -> bool:
@@ -26,8 +27,8 @@ def unpack(attribute: str, packed: Any, dtype: object) -> Iterator[tuple[str, Te
         return
     parts = packed.unpack()
     weight, bias = (parts, None) if isinstance(parts, Tensor) else parts
-    # Half-precision weights are widened on the way out. TorchScript holds a dtype as its number.
-    yield f"weight{suffix}", weight.half() if dtype in (torch.float16, 5) else weight
+    # Half-precision weights are widened on the way out.
+    yield f"weight{suffix}", weight.half() if dtype in _HALF else weight
     if bias is not None:
         yield f"bias{suffix}", bias
 

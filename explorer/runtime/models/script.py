@@ -35,6 +35,7 @@ def type_name(module: nn.Module) -> str:
 
 @contextlib.contextmanager
 def _api(name: str, failure: str) -> Iterator[Any]:
+    """Gives `torch.jit.name`, without its deprecation warning. An error in the block gets `failure` in front."""
     function = getattr(getattr(torch, "jit", None), name, None)
     if function is None:
         raise ExplorerError(f"torch {torch.__version__} has no TorchScript. Use torch.export and .pt2 files instead.")
@@ -62,9 +63,8 @@ def scripted(module: nn.Module) -> Any:
 
 def trace(module: nn.Module, inputs: tuple[Any, ...]) -> nn.Module:
     """Run a module once, and keep the operators that ran."""
-    with _api(
-        "trace", f"Tracing {type_name(module)} failed. It must take and return tensors, or nests of them."
-    ) as run:
+    failure = f"Tracing {type_name(module)} failed. It must take and return tensors, or nests of them."
+    with _api("trace", failure) as run:
         traced: nn.Module = run(module, inputs, check_trace=False, strict=False)
     return traced
 

@@ -1,0 +1,64 @@
+"""The widgets of live models, and the watches whose history they draw.
+
+They find each other by module, since `%explore net` makes a Model of its own, whose widget should still draw a watch
+that another one began.
+"""
+
+import functools
+import weakref
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from explorer.graph.inventory import HistoryRow
+from explorer.runtime.models import members, script
+from explorer.runtime.models.watching import Watcher
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from explorer.api.model import Model
+    from explorer.widget.model import ModelWidget
+
+_HISTORY_ROWS = 20_000
+_watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()  # by the module's id
+_widgets: "weakref.WeakKeyDictionary[ModelWidget, int]" = weakref.WeakKeyDictionary()  # likewise
+
+
+def new_widget(model: "Model") -> "ModelWidget":
+    """A widget of a model's tables."""
+    from explorer.widget.model import ModelWidget
+
+    widget = ModelWidget(script.type_name(members.unwrapped(model.module)), functools.partial(_tables, model))
+    _widgets[widget] = id(model.module)
+    return widget
+
+
+def draw_history(module: nn.Module, watcher: Watcher) -> None:
+    """Have a module's widgets draw this watcher's history from now on."""
+    _watchers[id(module)] = watcher
+
+
+def redraw(module: nn.Module) -> None:
+    """Refresh those of a module's widgets that are connected to a browser."""
+    for widget, shown in list(_widgets.items()):
+        if shown == id(module) and widget.comm is not None:
+            widget.refresh()
+
+
+def _tables(model: "Model") -> dict[str, "pd.DataFrame"]:
+    from explorer.tables.model import table
+
+    tables = {
+        "parameters": model.parameters(),
+        "modules": model.modules(),
+        "buffers": model.buffers(),
+        "memory": model.memory(),
+        "attributes": model.attributes(),
+        "methods": model.methods(),
+    }
+    shown = {name: full.dropna(axis="columns", how="all") if len(full) else full for name, full in tables.items()}
+    if watcher := _watchers.get(id(model.module)):
+        steps = max(2, _HISTORY_ROWS // max(1, len(tables["parameters"])))
+        shown["history"] = table(HistoryRow, watcher.rows(steps))
+    return shown
