@@ -1,8 +1,10 @@
 """What torch.distributed adds to a trace: placements, process groups and ranks."""
 
+import functools
 import os
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from explorer.runtime import sizes
 
 # The arguments that hold what a rank contributes. The others are buffers for what it receives.
 _PAYLOADS = ("input", "inputs", "input_tensor", "input_tensors", "input_list", "tensor", "tensors")
+SHARD = "<shard>"
+_FSDP_FORMS = {SHARD: "_sharded_param_data", "<gathered>": "all_gather_outputs", "<whole>": "_unsharded_param"}
 
 
 def _dtensor_class() -> Any:
@@ -44,6 +48,22 @@ def placement(tensor: Any) -> tuple[str, Shape] | None:
     axes = zip(tensor.placements, names, mesh.shape, strict=True)
     text = ", ".join(f"{placed!r} over {name}={size}" for placed, name, size in axes)
     return text, tuple(size if isinstance(size, int) else str(size) for size in local(tensor).shape)
+
+
+def fsdp_forms(modules: Iterable[object]) -> Iterator[tuple[Tensor, str, Callable[[], Any]]]:
+    """The other tensors in which FSDP2 holds the modules' parameters: the parameter, a label and a weak getter."""
+    sharded: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    for module in modules if sharded else ():
+        state = sharded._get_fsdp_state(module) if issubclass(type(module), sharded) else None
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for holder in (holder for group in groups if group for holder in group.fsdp_params):
+            for label, attribute in _FSDP_FORMS.items():
+                yield holder.sharded_param, label, functools.partial(_held_by, weakref.ref(holder), attribute)
+
+
+def _held_by(holder: weakref.ref[Any], attribute: str) -> Any:
+    held = getattr(holder(), attribute, None)
+    return held[0] if type(held) is list and held else held
 
 
 def collective_attributes(op: object, arguments: Mapping[str, object], nbytes: int) -> tuple[tuple[str, str], ...]:

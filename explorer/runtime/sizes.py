@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+from explorer.runtime.recording.arguments import PLAIN_TENSORS
+
 _ROWS = (Tensor.crow_indices, Tensor.col_indices, Tensor.values)
 _COLUMNS = (Tensor.ccol_indices, Tensor.row_indices, Tensor.values)
 _SPARSE_PARTS = {
@@ -26,7 +27,7 @@ def nbytes(tensor: Tensor) -> int | None:
     (40000, 2000)
     """
     try:
-        if type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_quantized:
+        if type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided and not tensor.is_quantized:
             return tensor.nbytes
         # Asking for a tensor's parts is an operator, which neither a mode nor a subclass should notice.
         with torch._C.DisableTorchFunction():
@@ -41,9 +42,16 @@ def span_of(tensor: Tensor) -> int:
     return reach + 1 if tensor.numel() else 0
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view of a dense tensor with one element along each dimension that only repeats; itself if there is none."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
 def is_released(tensor: Tensor) -> bool:
     """Whether a tensor's storage was shrunk under it, as sharding and offloading do. Reading it would crash."""
-    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return False
     needed = (tensor.storage_offset() + span_of(tensor)) * tensor.element_size()
     return tensor.numel() > 0 and not tensor._is_zerotensor() and tensor.untyped_storage().nbytes() < needed

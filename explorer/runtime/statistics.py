@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from explorer.graph.model import Stats
 from explorer.runtime.distributed import local
-from explorer.runtime.sizes import is_released
+from explorer.runtime.sizes import is_released, unexpanded
 
 CHUNK = 1 << 20  # elements reduced at once, which bounds scratch memory at about 20 MiB
 
@@ -53,7 +53,10 @@ def reduce(tensor: Tensor) -> Tensor | None:
             return None
         with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             stored, implicit_zeros = _stored(local(tensor))
-            rows = [_reduce_chunk(chunk) for chunk in chunks(stored)] if stored.numel() else []
+            distinct = unexpanded(stored)
+            rows = [_reduce_chunk(chunk) for chunk in chunks(distinct)] if stored.numel() else []
+            if distinct is not stored:
+                rows = [_repeated(row, stored.numel() // distinct.numel()) for row in rows]
             if implicit_zeros or not rows:
                 zeros = torch.zeros(len(_Part._fields), dtype=widest(stored.device), device=stored.device)
                 zeros[:1].fill_(implicit_zeros)
@@ -148,6 +151,12 @@ def _reduce_chunk(chunk: Tensor) -> Tensor:
     size = distance.new_full((), chunk.numel())
     nans, nonzeros = chunk.isnan().count_nonzero(), chunk.bool().count_nonzero()
     return torch.stack([size, nonfinite, nans, nonzeros, low, high, distance.sum(), distance.square_().sum()])
+
+
+def _repeated(row: Tensor, times: int) -> Tensor:
+    """The row of a chunk in which each element stands so many times."""
+    parts = zip(_Part._fields, row, strict=True)
+    return torch.stack([part if name in ("low", "high") else part * times for name, part in parts])
 
 
 def _merge(parts: list[_Part]) -> Summary:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -48,6 +49,18 @@ def test_a_redistribution_inside_an_operator_is_noted(mesh):
         x.softmax(0)
     noted = [text for op in trace.graph.ops for name, text in op.attributes if name == "collective"]
     assert noted == ["all_gather_into_tensor of 32 bytes in mesh_tp (ranks 0, 1)"] * oracle.get_total_counts() != []
+
+
+def test_fsdps_tensors_are_named_after_their_parameters(mesh):
+    model, x = fully_shard(torch.nn.Linear(4, 4), mesh=mesh["tp"]), torch.ones(4)
+    for forms in (["<shard>"], ["<shard>", "<gathered>", "<whole>"]):
+        model.zero_grad()
+        with explorer.trace() as trace:
+            model(x).sum().backward()
+        captures = trace.captures()
+        assert set(captures.name) == {"x", *(f"model.{name}.{form}" for name in ("weight", "bias") for form in forms)}
+        assert trace.parameters()[["name", "uses"]].values.tolist() == [["model.weight", 1], ["model.bias", 1]]
+    assert trace.snapshot()["model.bias.<shard>"].data_ptr() == model.bias.to_local().data_ptr()
 
 
 def test_sharded_parameters_can_be_set_and_watched(mesh):

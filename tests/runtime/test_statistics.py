@@ -74,8 +74,15 @@ def test_tensors_without_values_have_no_statistics():
     assert collect([reduce(tensor) for tensor in tensors]) == [None, None, None, Stats(1, 1, 1, None, 0, 0, 0)]
 
 
+def test_an_expanded_tensor_is_read_once():
+    with Operators() as seen:
+        reduced = reduce(torch.tensor([0.0, 4.0, math.nan]).expand(10**6, 10**6, 3))
+    assert seen.largest < 100
+    assert collect([reduced]) == [Stats(0, 4, 2, pytest.approx(2), 10**12, 0, 10**12)]
+
+
 def test_scratch_memory_is_bounded_and_nothing_is_fetched():
-    tensor = torch.ones(3, 1, 2000).expand(3, 1000, 2000).transpose(0, 2)
+    tensor = torch.ones(3, 1000, 2000, dtype=torch.int8).transpose(0, 2)
     with Operators() as seen:
         reduced = reduce(tensor)
     assert seen.largest <= 8 * statistics.CHUNK

@@ -16,7 +16,7 @@ from explorer.runtime.assembly.updates import divide_by_parameter
 from explorer.runtime.gradients.function_rules import function_rule
 from explorer.runtime.gradients.rules import operator_rule
 from explorer.runtime.recording import autograd
-from explorer.runtime.recording.arguments import as_text, count_holes
+from explorer.runtime.recording.arguments import as_text, count_holes, split
 from explorer.runtime.recording.autograd import Application
 from explorer.runtime.recording.events import Event, Extra
 from explorer.runtime.recording.operators import Operator
@@ -159,9 +159,7 @@ class Assembly:
         # 1, 1.0 and True are equal, and so are 0.0 and -0.0, but not their reprs.
         key = event.operator, repr(event.template), extra.keywords, event.default_dtype
         if (recipe := self._distinct.get(key)) is None or recipe.template != event.template:
-            cut = len(event.template) - len(extra.keywords)
-            keywords = dict(zip(extra.keywords, event.template[cut:], strict=True))
-            bound = event.operator.bind(event.template[:cut], keywords)
+            bound = event.operator.bind(*split(list(event.template), extra.keywords))
             holes = {name: count_holes(part) for name, part in bound.items()}
             operands = tuple(name for name, count in holes.items() for _ in range(count))
             attributes = tuple((name, as_text(part)) for name, part in bound.items() if not holes[name])

@@ -154,9 +154,9 @@ class CallTree:
             self._open_module(mark, place)
         elif type(owner) is Application and owner.function is not None:
             self._open(place, "function", owner.function.__name__.removeprefix(_GENERATED))
-        elif type(owner) is Owner and owner.children is None and caller.phase != "optimizer":
+        elif (optimizer := _stepping(mark)) and caller.phase != "optimizer":
             place.phase = "optimizer"
-            self._open(place, "call", f"{self._name(mark, caller, text_of(owner.path) + '.step')}()")
+            self._open(place, "call", f"{self._name(mark, caller, f'{optimizer}.step')}()")
         elif code.kind == "backward" and not (caller.phase == "backward" and caller.entering):
             place.phase = "backward"
             self._open(place, "call", f"{self._name(mark, caller, code.code.co_name)}()")
@@ -252,3 +252,10 @@ class CallTree:
     def _checkpoint_around(self, twin: int) -> int:
         """The backward twin of the checkpoint whose inside asked for a recomputation."""
         return next((index for index in self.chain(twin) if self.calls[index].forward_call in self.applications), twin)
+
+
+def _stepping(mark: Mark) -> str | None:
+    """The name of the optimizer, or of the GradScaler around one, whose method a frame runs."""
+    if type(mark.owner) is Owner and mark.owner.children is None:
+        return text_of(mark.owner.path)
+    return "GradScaler" if mark.code.kind == "step" else None

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch.utils import flop_counter
-from torch.utils._python_dispatch import _disable_current_modes
 
 from explorer.runtime.recording.arguments import fill, split
+from explorer.runtime.recording.copies import unseen
 from explorer.runtime.recording.identity import Geometry
 from explorer.runtime.recording.operators import Operator
 
@@ -65,7 +65,7 @@ def count(
             args, kwargs = split(fill(template, (geometry[0] for geometry in inputs)), keywords)
             return int(getattr(formula, "__wrapped__", formula)(*args, out_shape=shape, **kwargs))
         # Under inference mode a composite arrives whole, and only running it shows its parts.
-        with _disable_current_modes(), flop_counter.FlopCounterMode(display=False) as counter:
+        with unseen(), flop_counter.FlopCounterMode(display=False) as counter:
             stand_ins = (torch.empty_strided(g[0], g[1], dtype=g[3], device="meta") for g in inputs)
             args, kwargs = split(fill(template, stand_ins), keywords)
             operator.func(*args, **kwargs)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from explorer.graph.model import Capture, Op, Role, State, Value
+from explorer.runtime.distributed import SHARD
 from explorer.runtime.naming.paths import Path, root_of, text_of
 from explorer.runtime.recording.closing import Ending
 from explorer.runtime.recording.identity import Geometry, Unusual, Version
@@ -48,8 +49,8 @@ class Inventory:
         self.values = self._values()
         named = defaultdict(list)
         for index, record in enumerate(self.values):
-            if record.role in ("parameter", "buffer"):
-                named[record.name].append(index)
+            if record.role in ("parameter", "buffer") and record.name:
+                named[record.name.removesuffix(f".{SHARD}")].append(index)  # reading its shard is using it
         states = (_state(weights, address, named, gradients) for address in weights.by_address)
         self.states = tuple({state.name: state for state in states}.values())  # of models with one name, the last
         for state in self.states:
@@ -96,26 +97,27 @@ class Inventory:
 
     def _gradients(self) -> dict[str, int]:
         """The last gradient of each named leaf."""
-        last = {}
+        last: dict[str, int] = {}
+
+        def note(name: str, value: int) -> None:
+            last[name] = value
+            self._labels[value] = f"{name}.grad", "gradient"
+            self.owner_of[self._versions[value].block.id] = name
+
         for event in self._recorder.events:
-            if event.extra and event.extra.accumulates and event.outputs:
-                label = self._labels.get(event.extra.accumulates.id)
-                earlier = event.extra.accumulates
-                while label is None and earlier.previous is not None:
-                    earlier = self._versions[earlier.previous]
-                    label = self._labels.get(earlier.id)
-                if label is not None:
-                    last[label[0]] = value = event.outputs[0]
-                    self._labels[value] = f"{label[0]}.grad", "gradient"
-                    self.owner_of[self._versions[value].block.id] = label[0]
-        for address, value in self._recorder.weights.gradients.items():
-            if (member := self._recorder.weights.by_address.get(address)) and (
-                name := text_of(member.paths[0])
-            ) not in last:
-                last[name] = value
-                self._labels[value] = f"{name}.grad", "gradient"
-                self.owner_of[self._versions[value].block.id] = name
+            if event.extra and event.outputs and (name := self._name_of(event.extra.accumulates)):
+                note(name, event.outputs[0])
+        weights = self._recorder.weights
+        for address, value in weights.gradients.items():
+            if (weight := weights.by_address.get(address)) and text_of(weight.paths[0]) not in last:
+                note(text_of(weight.paths[0]), value)
         return last
+
+    def _name_of(self, version: Version | None) -> str | None:
+        """The label of a version, or of the nearest one before it."""
+        while version is not None and version.id not in self._labels:
+            version = None if version.previous is None else self._versions[version.previous]
+        return None if version is None else self._labels[version.id][0]
 
     def _values(self) -> tuple[Value, ...]:
         values: list[Value] = []
@@ -155,7 +157,7 @@ def _state_key(path: Path) -> Path:
     return path[2]  # type: ignore[no-any-return]
 
 
-def _state(weights: Weights, address: int, named: dict[str | None, list[int]], gradients: dict[str, int]) -> State:
+def _state(weights: Weights, address: int, named: dict[str, list[int]], gradients: dict[str, int]) -> State:
     member = weights.by_address[address]
     name, *others = dict.fromkeys(map(text_of, member.paths))
     shape, _, nbytes, _ = _describe(member.geometry) if member.geometry else (None,) * 4

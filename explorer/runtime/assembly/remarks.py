@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from explorer.graph.model import Finding, Graph, Severity
+from explorer.graph.model import Finding, Gap, Graph, Severity
 from explorer.runtime.naming.names import module_around
 from explorer.runtime.naming.paths import root_of, text_of
 from explorer.runtime.recording.copies import MIB
@@ -22,13 +22,23 @@ _GAPS = {
 def remarks(session: Session, graph: Graph) -> Iterator[Finding]:
     """What the reader should know about this recording."""
     yield from _limits(session, graph)
-    places = {(graph.ops[gap.op].site, gap.cause): gap for gap in reversed(graph.gaps)}  # a loop's are told once
+    gaps = [gap for gap in graph.gaps if not _is_torchs_own(session, graph, gap)]
+    places = {(graph.ops[gap.op].site, gap.cause): gap for gap in reversed(gaps)}  # a loop's are told once
     for gap in sorted(places.values(), key=lambda gap: gap.op):
         op = graph.ops[gap.op]
         message = f"A tensor that `{graph.calls[op.call].name}` reads {_GAPS[gap.cause]}."
         yield _at(graph, gap.op, "unobserved", "info", message, graph.values[gap.value].name, gap.cause)
     yield from _hidden_state(session, graph)
     yield from _hidden_scalars(session, graph)
+
+
+def _is_torchs_own(session: Session, graph: Graph, gap: Gap) -> bool:
+    """Whether one of torch's functions filled a tensor of its own making, as `pad_packed_sequence` does its lengths."""
+    maker = graph.values[gap.sources[0]].producer if gap.cause == "kernel" else None
+    if maker is None:
+        return False
+    event = session.recorder.events[maker]
+    return event.operator.uninitialised and event.mark.code.origin == "torch"
 
 
 def _at(

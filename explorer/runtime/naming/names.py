@@ -15,6 +15,7 @@ import torch
 
 from explorer.graph.errors import ExplorerTypeError
 from explorer.graph.model import Role
+from explorer.runtime import distributed
 from explorer.runtime.naming import search
 from explorer.runtime.naming.paths import Path, Scope, attributes_of, members_of, resolve, root_of
 from explorer.runtime.naming.search import Found
@@ -121,13 +122,14 @@ class Names:
 
     def tensor(self, tensor: torch.Tensor, around: Callable[[], Owner | None]) -> tuple[Path, Role] | None:
         """The path to an outside tensor and its role, if a name leads to it."""
-        entry = self._indexed(tensor)
-        if entry is None:
-            for roots, deep in self._widening(around(), None):
-                self.index(roots, VISITS if deep else NEARBY, deep=deep)
-                if entry := self._indexed(tensor):
-                    break
-        return entry
+        if entry := self._indexed(tensor):
+            return entry
+        self._index_fsdp()
+        for roots, deep in () if self._indexed(tensor) else self._widening(around(), None):
+            self.index(roots, VISITS if deep else NEARBY, deep=deep)
+            if self._indexed(tensor):
+                break
+        return self._indexed(tensor)
 
     def index_state(self, record: Owner) -> list[tuple[Path, torch.Tensor]]:
         """Name an optimizer's state after its parameters."""
@@ -162,6 +164,12 @@ class Names:
             for caller in reversed(list(user_frames(frame.f_back))):
                 if caller.f_trace is not None:  # marked, so it runs within the recording
                     yield [((None, "local", name), value) for name, value in variables_of(caller).items()], False
+
+    def _index_fsdp(self) -> None:
+        """Name what FSDP2 makes of parameters after them. It makes these as the model runs."""
+        for parameter, label, get in distributed.fsdp_forms(owner.ref() for owner in self.owners.values()):
+            if self._is_new_tensor(form := get()) and (entry := self._indexed(parameter)):
+                self._index_tensor(form, (entry[0], "fsdp", (label, get)), "parameter")
 
     def _is_new_tensor(self, owner: Any) -> bool:
         return issubclass(type(owner), torch.Tensor) and self._indexed(owner) is None

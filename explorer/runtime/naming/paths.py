@@ -156,6 +156,8 @@ def _step(owner: Any, step: str, key: Any) -> Any:
             if not dict.__contains__(owner, key):  # a defaultdict would make it up
                 raise KeyError(key)
             return dict.get(owner, key)
+        case "fsdp":
+            return key[1]()
         case "field":
             return tuple.__getitem__(owner, key[1])
         case "class":
@@ -182,7 +184,7 @@ def text_of(path: Path) -> str:
             return f"{text_of(parent)}[{json.dumps(key, ensure_ascii=False) if type(key) is str else repr(key)}]"
         case "state":
             return f"{text_of(parent)}[{text_of(key)}]"
-        case "field" | "class":
+        case "field" | "class" | "fsdp":
             key = key[0]
     return f"{text_of(parent)}.{key}"
 

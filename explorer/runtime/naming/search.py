@@ -55,6 +55,7 @@ def walk(roots: Iterable[Found], visits: int, *, deep: bool) -> Iterator[Found]:
 
 
 def is_users(module_name: object) -> bool:
+    """Whether a module is the user's own, and no installed one."""
     module = sys.modules.get(module_name) if type(module_name) is str else None
     if module is None or module_name == "__main__":
         return True

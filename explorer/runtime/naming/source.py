@@ -32,6 +32,7 @@ _SYMBOLS: dict[type, str] = {
     ast.USub: "-", ast.UAdd: "+", ast.Invert: "~", ast.Not: "not", ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<",
     ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=", ast.In: "in", ast.NotIn: "not in",
 }  # fmt: skip
+_LOOPING = {"GET_ITER": "iter", "FOR_ITER": "next"}
 _LONGEST = 200
 
 
@@ -155,8 +156,9 @@ class Source:
         if lines := [line.encode() for line in self._lines[first - 1 : last]]:  # columns count bytes
             lines[-1] = lines[-1][:end]
             node = _parse(b"".join(lines)[start:].decode(errors="replace"))
-        label = _label(node)
-        if label == "[]" and dis.opname[self.code.co_code[instruction]].startswith("STORE"):
+        operation = dis.opname[self.code.co_code[instruction]]
+        label = _loop_label(_LOOPING[operation], node) if operation in _LOOPING else _label(node)
+        if label == "[]" and operation.startswith("STORE"):
             label = "[] ="
         attributes = (part.attr for part in ast.walk(node or ast.Pass()) if isinstance(part, ast.Attribute))
         return Expression(self._site(first), node, label, frozenset(attributes))
@@ -199,10 +201,20 @@ def dotted(node: ast.AST | None) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def _loop_label(builtin: str, node: ast.AST | None) -> str:
+    """What a `for` does to its iterable: `next(loader)`, also where that is `enumerate(tqdm(loader))`."""
+    iterable = node.iter if isinstance(node, ast.For) else node
+    while isinstance(iterable, ast.Call) and iterable.args:
+        iterable = iterable.args[0]
+    return f"{builtin}({dotted(iterable) or '…'})"
+
+
 def _label(node: ast.AST | None) -> str | None:
     match node:
         case ast.Call(func=ast.Attribute() | ast.Name() as function):
             return dotted(function) or _label(function)
+        case ast.Call(func=ast.Call() as maker) if _label(maker) != "getattr":  # `vmap(f)(x)`
+            return _label(maker)
         case ast.Attribute(attr=name):
             return f".{name}"
         case ast.BinOp(op=symbol) | ast.UnaryOp(op=symbol) | ast.Compare(ops=[symbol, *_]):

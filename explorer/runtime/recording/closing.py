@@ -32,7 +32,7 @@ class Ending:
 
     def read(self, recorder: Recorder) -> None:
         """Read it all."""
-        recorder.settle()
+        recorder.catch_up()
         self.freed = len(recorder.identities.freed)
         self.serial = staleness.note_writes(recorder.identities.blocks)
         if recorder.events:
@@ -42,8 +42,8 @@ class Ending:
             self.witnesses = staleness.witnesses(recorder.names.scope, optimizers, recorder.outside.arrivals)
         for name, (path, _) in recorder.outside.scalars.items():
             with contextlib.suppress(LookupError):
-                self.scalars[name] = resolve(path, recorder.names.scope)
-        self.scalars = {name: value for name, value in self.scalars.items() if issubclass(type(value), SCALARS)}
+                if issubclass(type(value := resolve(path, recorder.names.scope)), SCALARS):
+                    self.scalars[name] = value
         if recorder.statistics:
             self.stats = recorder.statistics.collect()
         if recorder.clock:
@@ -56,24 +56,24 @@ class Ending:
         roots = names.variables(names.mentioned)
         # Magics and functions bind names that the code does not mention.
         roots += [
-            root
-            for root in names.variables()
-            if issubclass(type(root[1]), torch.Tensor) and root[0][2] not in names.mentioned and root[0][2][:1] != "_"
+            (root, held)
+            for root, held in names.variables()
+            if issubclass(type(held), torch.Tensor) and root[2] not in names.mentioned and not root[2].startswith("_")
         ]
-        for root in roots:
-            if type(root[1]) in search.ATOMS or issubclass(type(root[1]), _NOT_RESULTS):
+        for root, held in roots:
+            if type(held) in search.ATOMS or issubclass(type(held), _NOT_RESULTS):
                 continue
+            name = root[2]
+            visits = VISITS if names.mentioned.get(name) else NEARBY
             made = [
                 (path, version.id)
-                for path, tensor in search.walk(
-                    [root], VISITS if names.mentioned.get(root[0][2]) else NEARBY, deep=False
-                )
+                for path, tensor in search.walk([(root, held)], visits, deep=False)
                 if issubclass(type(tensor), torch.Tensor) and (version := recorder.left_in_variable(tensor))
-                if path is root[0] or not isinstance(tensor, torch.nn.Parameter)
+                if path is root or not isinstance(tensor, torch.nn.Parameter)
             ]
             self.variables += made
-            if made and issubclass(type(root[1]), (tuple, list, dict)):
-                self.structures[root[0][2]] = _structure(recorder, root[1])
+            if made and issubclass(type(held), (tuple, list, dict)):
+                self.structures[name] = _structure(recorder, held)
 
 
 def _structure(recorder: Recorder, container: Any) -> tuple[Any, list[Any]]:

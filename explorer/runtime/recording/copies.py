@@ -1,11 +1,14 @@
 """Copies of tensors, within a budget."""
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from explorer.runtime.recording.arguments import PLAIN_TENSORS
 from explorer.runtime.sizes import is_released, nbytes, span_of
 
 MIB = 2**20
+# Hides our own operators from the user's modes, which may count them, cache them or build a graph from them.
+unseen = _disable_current_modes
 
 
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
@@ -35,9 +38,12 @@ class Copies:
         """Copy a tensor if it fits."""
         if value in self.tensors or value in self.left_out or is_released(tensor):
             return
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():  # the copy would join the CUDA graph
+            return
         size = 0 if tensor.is_meta else nbytes(tensor) or 0
         if size > self._left:
             self.left_out[value] = size
         else:
             self._left -= size
-            self.tensors[value] = copy_of(tensor, self._device)
+            with unseen():
+                self.tensors[value] = copy_of(tensor, self._device)

@@ -49,7 +49,7 @@ def hide_our_frames(error: BaseException) -> None:
 
 def locate_failure(raised: Raised, recorder: Recorder, error: BaseException, traceback: TracebackType | None) -> None:
     """Fill in where the exception that ended a recording came from."""
-    recorder.settle()
+    recorder.catch_up()
     causes = {id(error), id(error.__cause__)}
     if recorder.raised and recorder.raised[1] in causes and recorder.raised[0] == len(recorder.events) - 1:
         raised.op = recorder.raised[0]

@@ -19,7 +19,7 @@ from torch.utils import checkpoint
 from explorer.runtime.naming.source import RUNTIME, Origin, origin_of, source_of
 from explorer.runtime.recording.functions import function_of
 
-Kind = Literal["plain", "module", "function", "backward", "engine", "checkpoint", "recompute", "root"]
+Kind = Literal["plain", "module", "function", "backward", "engine", "checkpoint", "recompute", "step", "root"]
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _FORWARDS_ALL = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -34,6 +34,7 @@ _LANDMARKS: dict[tuple[str, str], Kind] = {
     ("torch.utils.checkpoint", "_checkpoint_impl" if hasattr(checkpoint, "_checkpoint_impl") else "checkpoint"): (
         "checkpoint"
     ),
+    ("torch.amp.grad_scaler", "step"): "step",
     ("torch.utils.checkpoint", "backward"): "recompute",
     ("torch.utils.checkpoint", "recompute_fn"): "recompute",
 }

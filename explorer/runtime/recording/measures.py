@@ -11,7 +11,7 @@ from explorer.graph.model import Stats
 from explorer.runtime import statistics
 from explorer.runtime.naming.names import Owner
 from explorer.runtime.naming.paths import text_of
-from explorer.runtime.recording.copies import MIB, Copies
+from explorer.runtime.recording.copies import MIB, Copies, unseen
 from explorer.runtime.recording.frames import Mark, marks
 from explorer.runtime.recording.identity import Version
 
@@ -26,12 +26,14 @@ class Statistics:
 
     def measure(self, version: Version, tensor: torch.Tensor) -> None:
         """Reduce one version."""
-        self._reduced[version.id] = statistics.reduce(tensor)
+        with unseen():
+            self._reduced[version.id] = statistics.reduce(tensor)
 
     def collect(self) -> dict[int, Stats | None]:
         """The statistics by value id."""
         reduced, self._reduced = self._reduced, {}
-        return dict(zip(reduced, statistics.collect(list(reduced.values())), strict=True))
+        with unseen():
+            return dict(zip(reduced, statistics.collect(list(reduced.values())), strict=True))
 
 
 class Keeper:
@@ -48,18 +50,14 @@ class Keeper:
         owners = [above.owner for above in marks(mark) if type(above.owner) is Owner]
         return any([self._match(owner) for owner in owners]) or "*" in self._globs  # noqa: C419 (each must be tried)
 
-    def keep(self, version: Version, tensor: torch.Tensor) -> None:
-        """Copy one version."""
-        if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
-            self.copies.keep(version.id, tensor)
-
     def _match(self, owner: Owner) -> bool:
         if owner not in self._matches:
             names = [text_of(owner.path)]
             # A container is never called itself, so its name covers its members.
             while "." in names[-1]:
                 names.append(names[-1].rpartition(".")[0])
-            matching = [glob for glob in self._globs if any(fnmatchcase(name, glob) for name in names)]
+            # As a pattern, `models[0]` would not match itself.
+            matching = [glob for glob in self._globs if glob in names or any(fnmatchcase(n, glob) for n in names)]
             for glob in matching:
                 self.unmatched.pop(glob, None)
             self._matches[owner] = bool(matching)

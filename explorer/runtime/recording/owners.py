@@ -42,6 +42,8 @@ class Owners:
             roots = tensors_in(variables_of(frame).get("t_outputs"))
             return tuple(self._use(untransformed(root), mark).id for root in roots)
         name = code.code.co_name
+        if name == "_apply" and code.origin == "torch":  # behind `to`, `half`, `cuda` and the like
+            self._weights.expire()
         if code.kind != "module":
             if name == "forward" and parent is not None and parent.code.kind == "module":
                 return parent.owner  # type: ignore[no-any-return]
@@ -56,10 +58,8 @@ class Owners:
             record = self._names.owner(owner, frame, module_around(parent))
         if record is None or name == "zero_grad":
             return None if record is None or record.children is not None else record
-        if record.late and not record.ran and record.children is not None:
-            around = module_around(parent)
-            if around is None or not around.late or record.path[1] != "_modules":  # else it was read as a part
-                self._weights.read_early(record)
+        if record.children is not None:
+            self._weights.note_call(record, parent)
         record.ran = True
         return record
 

@@ -19,7 +19,13 @@ def generator_of(bound: dict[str, Any], device: torch.device) -> torch.Generator
         return given
     if device.type == "cpu":
         return torch.default_generator
-    if device.type == "cuda" and torch.cuda.is_available() and not torch.cuda.is_current_stream_capturing():
-        torch.cuda.init()
-        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    return None
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    backend = getattr(torch, device.type, None)
+    if backend is None or not hasattr(backend, "default_generators") or not backend.is_available():
+        return None
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return None
+    current = backend.current_device()  # which also starts the backend, and so makes its generators
+    generator: torch.Generator = backend.default_generators[current if device.index is None else device.index]
+    return generator

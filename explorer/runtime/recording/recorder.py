@@ -22,12 +22,13 @@ from explorer.runtime.recording.arguments import PLAIN_TENSORS, hollow, tensors_
 from explorer.runtime.recording.autograd import Nodes, current_node, next_sequence_nr
 from explorer.runtime.recording.events import EXPORTED, Event, Return, Step
 from explorer.runtime.recording.frames import Mark, Stack
-from explorer.runtime.recording.identity import Identities, Version, counter_of, storage_of, untransformed
+from explorer.runtime.recording.identity import Identities, Version, counter_of, storage_of
 from explorer.runtime.recording.measures import Clock, Keeper, Statistics
 from explorer.runtime.recording.operators import OPERATORS, Operator, describe
 from explorer.runtime.recording.options import Options
 from explorer.runtime.recording.outside import Outside
 from explorer.runtime.recording.owners import Owners
+from explorer.runtime.recording.returns import Listener, tensors_passed
 from explorer.runtime.recording.weights import Weights
 from explorer.runtime.sizes import nbytes
 
@@ -71,6 +72,7 @@ class Recorder(TorchDispatchMode):
         self.stack = Stack(frame, self.owners.identify, self.outside.meet)
         self.statistics = Statistics() if options.stats else None
         self.keeper = Keeper(options.keep) if options.keep else None
+        self._listener = Listener(self.identities, self.events, self.use, self.keeper, self.returns)
         self.clock = Clock() if options.time else None
         self._lock = threading.RLock()  # each device's autograd thread records too
         self._busy = False  # our own operators pass through
@@ -92,8 +94,8 @@ class Recorder(TorchDispatchMode):
         run = operator.run
         if op is None:
             tensors = tensors_in((args, kwargs))
-        elif self.clock:
-            run = self.clock.timed(op, run, self.guarded(randomness.device_of, kwargs, tensors))
+        elif self.clock and (device := self.guarded(randomness.device_of, kwargs, tensors)):
+            run = self.clock.timed(op, run, device)
         uncounted = _uncounted(operator, args, kwargs) if operator.uncounted else ()
         try:
             if types and op is not None and any(map(distributed.is_dtensor, tensors)):
@@ -137,7 +139,7 @@ class Recorder(TorchDispatchMode):
         """Let go of frames, and of what points back here, so that the recording is freed with its last reference."""
         self.closed = True
         self.identities.on_new = self._pending = None
-        del self.stack, self.owners
+        del self.stack, self.owners, self._listener
 
     def use(self, tensor: Tensor, mark: Mark) -> Version:
         """The present version of a tensor that the code at `mark` uses."""
@@ -154,28 +156,19 @@ class Recorder(TorchDispatchMode):
         self.steps.append(Step(mark, len(self.events), instruction, owner))
         self.weights.note_step(owner, optimizer)
 
-    def module_returned(self, frame: FrameType, arguments: Any, output: Any) -> None:
+    def module_returned(self, frame: FrameType, module: torch.nn.Module, arguments: Any, output: Any) -> None:
         """Note what a module was given and what it gave back."""
-        inputs, outputs = tensors_in(arguments), tensors_in(output)
-        if torch._C._are_functorch_transforms_active():
-            inputs, outputs = list(map(untransformed, inputs)), list(map(untransformed, outputs))
-        if not _is_active(self):  # another thread, or the inside of an operator
-            if threading.get_ident() != self.stack.thread:
-                self.outside.made_in_thread(inputs, outputs)
-            return
-        mark, _ = self.stack.locate(frame)
-        returned, given = [], []
-        for tensor in outputs:
-            version = self.use(tensor, mark)
-            returned.append(version.id)
-            if self.keeper and self.keeper.covers(mark):
-                self.keeper.keep(version, tensor)
-        for tensor in inputs:
-            found = self.identities.recognise(tensor)
-            given.append(None if found is None else found.id)
-        self.returns.append(Return(mark, len(self.events), tuple(given), tuple(returned)))
+        if _is_active(self):
+            self._listener.hear(frame, self.stack.locate(frame)[0], module, arguments, output)
+        elif threading.get_ident() != self.stack.thread:  # else it ran inside an operator
+            self.outside.made_in_thread(tensors_passed(arguments), tensors_passed(output))
 
-    def settle(self) -> None:
+    def catch_up(self) -> None:
+        """Note all that was waiting for another operator, since none will come."""
+        self._settle()
+        self._listener.finish(None)
+
+    def _settle(self) -> None:
         """Look at the last operator's outputs again, now that autograd or NumPy has had them."""
         if self._pending is None:
             return
@@ -193,15 +186,17 @@ class Recorder(TorchDispatchMode):
         op, running, internal = len(self.events), current_node(), False
         if op >= self._max_ops:
             self.truncated = True
-            self.settle()
+            self.catch_up()
             return None
         if operator.detach:
             if is_lazy(args[0]):  # a lazy module asks which device its weights are to be on
                 return None
             internal = _is_autograds_own(frame, running)
         if self._pending is not None and not (internal and running is None):  # else its node is still saving
-            self.settle()
+            self._settle()
         mark, instruction = self.stack.locate(frame)
+        if self._listener.unfinished:
+            self._listener.finish(mark)
         template = hollow((*args, *kwargs.values()) if kwargs else args, tensors)
         grad_mode = "on" if _is_grad_enabled() else _why_no_grad()
         if internal or (grad_mode == "function" and operator.func is _VIEW):
@@ -320,7 +315,7 @@ class Recorder(TorchDispatchMode):
     def _keep(self, mark: Mark, values: tuple[int, ...], tensors: list[Tensor]) -> None:
         if self.keeper and self.keeper.covers(mark):
             for value, tensor in zip(values, tensors, strict=True):
-                self.keeper.keep(self.identities.versions[value], tensor)
+                self.keeper.copies.keep(value, tensor)
 
     def _measure(self, version: Version, tensor: Tensor) -> None:
         made_empty = version.producer is not None and self.events[version.producer].operator.uninitialised

@@ -112,7 +112,7 @@ def _hearing_modules(recorder: Recorder) -> Iterator[None]:
 
     def returned(module: Any, args: Any, kwargs: Any, output: Any) -> None:
         if not (torch.compiler.is_compiling() or recorder.truncated):
-            recorder.guarded(recorder.module_returned, sys._getframe(1), (*args, *kwargs.values()), output)
+            recorder.guarded(recorder.module_returned, sys._getframe(1), module, (*args, *kwargs.values()), output)
 
     with modules.register_module_forward_hook(returned, with_kwargs=True) as handle:
         try:

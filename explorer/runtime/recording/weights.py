@@ -7,8 +7,9 @@ import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from explorer.graph.model import Role
-from explorer.runtime.naming.names import REGISTERED, Names, Owner
+from explorer.runtime.naming.names import REGISTERED, Names, Owner, module_around
 from explorer.runtime.naming.paths import Path, attributes_of, members_of
+from explorer.runtime.recording.frames import Mark
 from explorer.runtime.recording.identity import Geometry, Identities, Version, inspect
 from explorer.runtime.recording.outside import Arrival
 
@@ -44,11 +45,23 @@ class Weights:
         self.optimizer_state: list[tuple[Path, int]] = []
         self._identities, self._names = identities, names
         self._early: dict[Owner, dict[int, Weight]] = {}
+        self._fresh: set[Owner] = set()  # read since the last conversion
+        self._converted = False
         self._has_state: set[Owner] = set()
 
-    def read_early(self, module: Owner) -> None:
-        """Read a module that was built or found during the recording."""
-        self._read_tree(module.ref(), module.path, self._early.setdefault(module, {}), ())
+    def note_call(self, module: Owner, caller: Mark | None) -> None:
+        """Read a module that was built, found or converted during the recording, unless that has been done."""
+        if not (module.late or self._converted) or module in self._fresh:
+            return
+        if module.path[1] != "_modules" or module_around(caller) not in self._fresh:  # else it was read as a part
+            self._retire(module)
+            self._read_tree(module.ref(), module.path, self._early.setdefault(module, {}), ())
+        self._fresh.add(module)
+
+    def expire(self) -> None:
+        """Note that some module is being converted, so that what has been read may no longer hold."""
+        self._converted = True
+        self._fresh.clear()
 
     def note_step(self, owner: Owner, optimizer: object) -> None:
         """Read what an optimizer's step has left."""
@@ -62,10 +75,8 @@ class Weights:
 
     def finish(self, arrivals: list[Arrival], optimizers: list[Any]) -> None:
         """Read all that is still alive. `optimizers` are those that a name leads to."""
-        for owner, early in self._early.items():  # a living model is read again, and `.to` may have changed it
-            for address, weight in early.items() if owner.ref() is not None else ():
-                if self.by_address.get(address) is weight:
-                    self.replaced.append(self.by_address.pop(address))
+        for owner in [owner for owner in self._early if owner.ref() is not None]:
+            self._retire(owner)
         ran = [owner for owner in self._names.owners.values() if owner.ran and owner.ref() is not None]
         inner = {child for owner in ran if owner.children for child in _descendants(owner)}
         read: dict[int, Weight] = {}
@@ -80,7 +91,9 @@ class Weights:
                 if named and (named[0][1] != "item" or self._identities.find(tensor)):
                     self._read(tensor, named[0], "parameter", read)
         for arrival in arrivals:
-            if arrival.address not in self.by_address and arrival.role in ("parameter", "buffer") and arrival.path:
+            if arrival.path is None or arrival.path[1] == "fsdp":  # FSDP's are forms of another parameter
+                continue
+            if arrival.address not in self.by_address and arrival.role in ("parameter", "buffer"):
                 version = arrival.version
                 self.by_address[arrival.address] = Weight(
                     [arrival.path], arrival.role, version.geometry, version.geometry[3], version.block.device,
@@ -89,6 +102,12 @@ class Weights:
         if self.stepped and not self.stepped.isdisjoint(self.gradients):  # else the step was the stale optimizer's
             self.spoken_for = {tensor._cdata for optimizer in optimizers for tensor in parameters_of(optimizer)}
             self.spoken_for -= self.stepped
+
+    def _retire(self, module: Owner) -> None:
+        """Set a module's early reading aside before it is read again, since `.to` may have replaced its tensors."""
+        for address, weight in self._early.pop(module, {}).items():
+            if self.by_address.get(address) is weight:
+                self.replaced.append(self.by_address.pop(address))
 
     def _read_tree(self, module: Any, path: Path, read: dict[int, Weight], above: tuple[int, ...]) -> None:
         members = members_of(module)

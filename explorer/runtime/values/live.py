@@ -1,5 +1,6 @@
 """The part of a trace that stays in the process that recorded it: lookups, kept tensors and recipes."""
 
+import cmath
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,8 +22,9 @@ from explorer.runtime.recording.outside import BY_VALUE_BUDGET
 from explorer.runtime.recording.session import Session
 from explorer.runtime.values.lazy import LazyTensor
 from explorer.runtime.values.reads import use_of
-from explorer.runtime.values.replay import Plan, private_copies, same_shapes, where
+from explorer.runtime.values.replay import Plan, private_copies, same_shapes
 from explorer.runtime.values.staleness import Lookup
+from explorer.runtime.values.wording import keep_glob, title, where
 
 Provenance = Literal["kept", "recomputed", "current"]
 _CHANGES = {"mutated": "has been written to", "rebound": "has been bound to another tensor", "gone": "has been deleted"}
@@ -85,8 +87,8 @@ class Live:
                 leaves[leaf] = lookup.current(arrival)
             else:
                 raise ExplorerError(
-                    f"{self._title(index)} needs `{self.graph.values[leaf].name}`, which {_CHANGES[status]} since it "
-                    f"was traced. To keep the value, trace with --keep {self._module_of(index)!r}."
+                    f"{title(self.graph, index)} needs `{self.graph.values[leaf].name}`, which {_CHANGES[status]} "
+                    f"since it was traced. To keep the value, trace with --keep {keep_glob(self.graph, index)!r}."
                 )
         tensor = self._run(plan, leaves, check=False)[index]
         self._compare_statistics(index, tensor)
@@ -151,15 +153,6 @@ class Live:
             return "gone"
         return "same" if now is then or (type(now) is type(then) and now == then) else "rebound"
 
-    def _title(self, index: int) -> str:
-        name = self.graph.values[index].name
-        return f"Tensor {index}" + (f" (`{name}`)" if name else "")
-
-    def _module_of(self, index: int) -> str:
-        producer = self.graph.values[index].producer
-        op = None if producer is None else self.graph.ops[producer]
-        return (op is not None and op.phase == "forward" and self.graph.calls[op.call].module) or "*"
-
     def _copy(self, leaf: int) -> torch.Tensor:
         if leaf not in self._kept:
             raise ExplorerError(
@@ -223,9 +216,7 @@ class Live:
 
         def compare(index: int, result: Any) -> None:
             op, then = graph.ops[index], self._reads.get(index)
-            if (
-                check and then not in (None, EXPORTED) and result != then and (result == result or then == then)
-            ):  # NaN is NaN
+            if check and then not in (None, EXPORTED) and _differ(result, then):
                 problem = f"gave Python {then!r} when traced and {result!r} now"
             elif check and not same_shapes(graph, op, result):
                 problem = "gives another shape than when traced"
@@ -248,12 +239,13 @@ class Live:
             return {v: copy_of(t) if graph.values[v].storage in shared else t for v, t in tensors.items()}
 
     def _compare_statistics(self, index: int, tensor: torch.Tensor) -> None:
-        then = self.graph.values[index].stats
+        graph = self.graph
+        then = graph.values[index].stats
         now = then and statistics.collect([statistics.reduce(tensor)])[0]
         if then and now and not _agree(then, now):
             raise ExplorerError(
-                f"{self._title(index)} comes out differently now (mean {now.mean}, was {then.mean}), so something it "
-                f"needs was written unseen, as through `.data` or NumPy. Trace with --keep {self._module_of(index)!r}."
+                f"{title(graph, index)} comes out differently now (mean {now.mean}, was {then.mean}), so something it "
+                f"needs was written unseen, as through `.data` or NumPy. Trace with --keep {keep_glob(graph, index)!r}."
             )
 
     def _variables(self, tensors: dict[int, torch.Tensor]) -> dict[str, Any]:
@@ -274,6 +266,10 @@ def _reader(event: Event) -> tuple[CodeType, int]:
     while mark.parent is not None and mark.code.origin in ("torch", "machinery"):
         mark, instruction = mark.parent, mark.at
     return mark.code.code, instruction
+
+
+def _differ(a: complex, b: complex) -> bool:
+    return a != b and not (cmath.isnan(a) and cmath.isnan(b))
 
 
 def _agree(then: Stats, now: Stats) -> bool:

@@ -15,12 +15,7 @@ from explorer.runtime.recording.arguments import fill, split, tensors_in
 from explorer.runtime.recording.copies import copy_of
 from explorer.runtime.recording.identity import shape_of
 from explorer.runtime.recording.operators import STATISTICS
-
-
-def where(graph: Graph, op: Op) -> str:
-    """An operator as messages name it."""
-    site = op.site if op.user_site is None else op.user_site
-    return f"`{graph.calls[op.call].name}`" + ("" if site is None else f" ({graph.sites[site]})")
+from explorer.runtime.values.wording import title, where
 
 
 class Plan:
@@ -45,16 +40,16 @@ class Plan:
             if value.producer not in self.ops:
                 self.ops.add(value.producer)
                 op = graph.ops[value.producer]
-                waiting += [used for used in op.inputs if used not in self._unread(value.producer)]
+                waiting += set(op.inputs).difference(self._unread(value.producer))
         self.leaves = sorted(index for index in self.values if graph.values[index].producer is None)
 
     def _unread(self, index: int) -> list[int]:
         """Running statistics, where an operator normalises by the batch's own."""
         op = self.graph.ops[index]
-        training = dict(op.attributes).get("train") == "True" or (
-            self.recipes[index].operator.training_flag and op.writes
-        )
-        return [value for value, name in zip(op.inputs, op.operands, strict=True) if name in STATISTICS and training]
+        training_forward = self.recipes[index].operator.training_flag and op.writes
+        if not (training_forward or ("train", "True") in op.attributes):  # the latter is its backward
+            return []
+        return [value for value, name in zip(op.inputs, op.operands, strict=True) if name in STATISTICS]
 
     def written_storages(self) -> set[int | None]:
         """The storages that running it would overwrite."""
@@ -106,7 +101,9 @@ class Plan:
         if all(getattr(value, field) == getattr(earlier, field) for field in ("shape", "strides", "offset", "dtype")):
             return tensor
         if value.strides is None or value.type or earlier.type:
-            raise ExplorerError(f"Tensor {index} was made from another without an operator, so it cannot be remade.")
+            raise ExplorerError(
+                f"{title(self.graph, index)} was made from another tensor without an operator, so it cannot be remade."
+            )
         remade = tensor.new_empty(0, dtype=getattr(torch, value.dtype))
         return remade.set_(tensor.untyped_storage(), value.offset, value.shape, value.strides)
 
@@ -118,6 +115,8 @@ class Plan:
             raise ExplorerError(
                 f"{where(self.graph, op)} needs the other ranks, so it cannot be run again. Use --keep."
             )
+        if recipe.operator.random and random is None and any(self.graph.values[v].device != "meta" for v in op.outputs):
+            raise ExplorerError(f"{where(self.graph, op)} drew random numbers that cannot be drawn again. Use --keep.")
         try:
             args, kwargs = split(fill(recipe.template, iter(inputs)), recipe.keywords)
         except LookupError as missing:

@@ -19,6 +19,7 @@ from explorer.runtime.recording.frames import user_frames, variables_of
 from explorer.runtime.recording.identity import Block, counter_of, inspect, storage_of
 from explorer.runtime.recording.operators import STATISTICS
 from explorer.runtime.recording.outside import Arrival
+from explorer.runtime.sizes import is_released
 
 # By a tensor's address: the identity and version of the counters that move when it is written without a sign.
 Witnesses = dict[int, frozenset[tuple[int, int | None]]]
@@ -100,6 +101,7 @@ class Lookup:
             stepped = self._steps_now.get(arrival.address, frozenset()) - self._steps_then.get(arrival.address, set())
             changed = (
                 geometry != arrival.version.geometry
+                or is_released(tensor)
                 or counter_of(tensor) != arrival.counter
                 or arrival.version.block.writes > arrival.version.writes
                 or _last_writer.get(storage, 0) > self._serial

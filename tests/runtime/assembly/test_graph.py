@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import math
 import sys
 import threading
 
@@ -423,6 +424,41 @@ def test_a_model_that_dies_before_the_trace_ends():
     assert list(check(trace).parameters().updated.notna()) == [True, True, False, False]
     assert set(trace.findings().subject) == {"model.1.weight", "model.1.bias"}
     assert "optimizer_state" in set(trace.tensors().role)
+
+
+@pytest.mark.parametrize("built_before", [False, True])
+def test_a_converted_model_that_dies_before_the_trace_ends(built_before):
+    models = [nn.Sequential(nn.Linear(2, 2))] if built_before else []
+
+    def main():
+        model = models.pop() if built_before else nn.Sequential(nn.Linear(2, 2))
+        model(torch.ones(2))
+        model.double()(torch.ones(2).double())
+
+    with explorer.trace() as trace:
+        main()
+    assert list(check(trace).parameters().dtype) == ["float64"] * 2
+
+
+@pytest.mark.parametrize("loss_scale", [1.0, math.inf])
+def test_a_grad_scalers_step_is_one_call(loss_scale):
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with explorer.trace() as trace:
+        scaler.scale(model(torch.ones(2)) * loss_scale).backward()
+        line = sys._getframe().f_lineno + 1
+        scaler.step(optimizer)
+    ops = check(trace).ops().query(f"line == {line}")
+    assert set(zip(ops.call, ops.phase, strict=True)) == {("scaler.step()", "optimizer")}
+    assert trace.summary().count("scaler.step") == 1
+
+
+def test_loops_and_transforms_go_by_the_users_words():
+    loader = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2)
+    with explorer.trace() as trace:
+        for _, batch in enumerate(loader):
+            torch.vmap(torch.sin)(batch)
+    assert set(check(trace).ops().call) == {"enumerate", "next(loader)", "torch.vmap"}
 
 
 def test_another_optimizers_parameters_and_a_copied_model_raise_no_warning():

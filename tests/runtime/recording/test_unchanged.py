@@ -16,10 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import explorer
-from explorer.runtime.recording import identity
+from explorer.runtime.recording import copies, identity
 from tests.cases.counting import Operators
 from tests.cases.models import MODELS, llama
 from tests.cases.outcomes import check, data, outcome
@@ -168,8 +169,8 @@ def test_cond_is_differentiated():
     assert "higher_order.cond" in set(check().ops().op)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "resnet"])
-def test_no_operator_is_our_own(name):
+@pytest.mark.parametrize(("name", "options"), [("gpt2", {}), ("resnet", {"keep": "*"})])
+def test_a_mode_of_the_users_sees_no_operator_of_ours(name, options):
     def count(context):
         torch.manual_seed(0)
         step, args, _ = training(MODELS[name])()
@@ -178,10 +179,33 @@ def test_no_operator_is_our_own(name):
             step(*args)
         return [name for name in operators.names if not name.startswith("profiler")]
 
-    untraced, traced = count(warnings.catch_warnings()), count(explorer.trace())
-    constants = int((~explorer.last().captures().by_ref).sum())
-    assert list(explorer.last().ops().op) == untraced
-    assert len(traced) == len(untraced) + constants
+    untraced = count(warnings.catch_warnings())
+    assert count(explorer.trace(**options)) == untraced == list(explorer.last().ops().op)
+
+
+def test_make_fx_does_not_pick_up_our_operators():
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    with explorer.trace(keep="*", stats=True):
+        traced = make_fx(model)(x)
+    assert traced.code == make_fx(model)(x).code
+
+
+def test_a_hooked_modules_tensors_are_let_go():
+    model = nn.Tanh()
+    model.register_forward_hook(lambda *arguments: None)
+    with explorer.trace():
+        storage = weakref.ref(model(torch.ones(2)).untyped_storage())
+        torch.ones(1)
+        assert storage() is None
+
+
+def test_by_default_no_operator_is_our_own(monkeypatch):
+    monkeypatch.setattr(copies, "unseen", warnings.catch_warnings)
+    step, args, _ = training(MODELS["resnet"])()
+    with Operators() as operators, explorer.trace() as trace:
+        step(*args)
+    constants = int((~trace.captures().by_ref).sum())
+    assert len([name for name in operators.names if not name.startswith("profiler")]) == len(trace.ops()) + constants
 
 
 def installed():

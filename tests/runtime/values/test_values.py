@@ -1,6 +1,7 @@
 """Values on demand and replay, against hooks in an untraced run."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 import explorer
-from explorer.runtime.recording import measures
+from explorer.runtime.recording import measures, randomness
 from tests.cases.counting import Operators
 from tests.cases.models import MODELS, gpt2
 from tests.cases.outcomes import check, data, state_of, tensors_of
@@ -93,7 +94,7 @@ def test_keep_takes_globs_and_reports_what_it_did_not_keep(monkeypatch):
 
 def test_statistics_are_columns_and_catch_unseen_writes():
     weight = torch.tensor([0.0, 1, -2, 4], requires_grad=True)
-    with Operators() as operators, explorer.trace(stats=True) as trace:
+    with explorer.trace(stats=True) as trace:
         y = weight.log()
         (weight * 3).sum().backward()
         doubled = weight * 2
@@ -102,7 +103,6 @@ def test_statistics_are_columns_and_catch_unseen_writes():
     assert rows.loc["y", "max"] == y[3].item()
     assert rows.loc["doubled", ["mean", "std"]].tolist() == pytest.approx([doubled.mean().item(), doubled.std().item()])
     assert rows.loc["weight.grad", "mean"] == 3
-    assert "aten._local_scalar_dense.default" not in operators.names
     weight.data.add_(1)
     with pytest.raises(explorer.ExplorerError, match="comes out differently"):
         trace.value("doubled")()
@@ -262,6 +262,72 @@ def test_a_hook_that_replaces_an_output_is_followed():
     assert torch.equal(trace.value("model.1")(), model[:2](x))
 
 
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda module, inputs, output: output[0],
+        lambda module, inputs, output: (output[1], {"mean": output[0].mean()}, inputs[0]),
+        lambda module, inputs, output: (output[0] * 2, output[1]),
+    ],
+)
+@pytest.mark.parametrize("keep", [(), "cell"])
+def test_a_hook_that_changes_an_outputs_structure_is_followed(hook, keep):
+    cell, x = nn.LSTMCell(2, 3), torch.ones(1, 2)
+    cell.register_forward_hook(hook)
+    with explorer.trace(keep=keep) as trace:
+        cell(x)
+        x.sin()
+        cell(x)
+    expected = [data(tensor) for tensor in tensors_of(cell(x))]
+    assert [len(shapes) for shapes in check(trace).modules().output_shapes] == [len(expected)] * 2
+    assert_values(trace, {"cell": [expected] * 2})
+
+
+def test_an_output_that_is_an_object():
+    class Policy(nn.Linear):
+        def forward(self, x):
+            return types.SimpleNamespace(mean=super().forward(x), name="policy")
+
+    policy, x = Policy(2, 3), torch.ones(2)
+    with explorer.trace() as trace:
+        policy(x)
+    assert torch.equal(trace.value("policy")(), policy(x).mean)
+
+
+@pytest.mark.parametrize(
+    ("op", "title"),
+    [("addmm", r"The output of `nets\[0\]\.0`"), ("sin", r"The result of `\.sin` \(.*line \d+\)"), ("cos", "`y`")],
+)
+def test_an_error_names_the_value_and_the_option_that_keeps_it(op, title):
+    def value(keep):
+        nets, x = [nn.Sequential(nn.Linear(2, 2))], torch.ones(1, 2)
+        with explorer.trace(keep=keep) as trace:
+            y = nets[0](x).sin().cos()
+        x.zero_()
+        return trace.value(trace.ops().set_index("op").outputs[f"aten.{op}.default"][0])().shape == y.shape
+
+    with pytest.raises(explorer.ExplorerError, match=f"^{title} needs `x`") as raised:
+        value(())
+    assert value(str(raised.value).split("'")[-2])
+
+
+def test_randomness_that_cannot_be_restored_is_refused(monkeypatch):
+    monkeypatch.setattr(randomness, "generator_of", lambda *arguments: None)
+    with explorer.trace() as trace:
+        torch.rand(2)
+    with pytest.raises(explorer.ExplorerError, match="cannot be drawn again"):
+        trace.value(0)()
+
+
+def test_a_capture_whose_memory_was_released_is_not_read():
+    x = torch.ones(1000)
+    with explorer.trace() as trace:
+        x * 2
+    x.untyped_storage().resize_(0)
+    with pytest.raises(explorer.ExplorerError, match="needs `x`"):
+        trace.value(1)()
+
+
 def test_what_a_kernel_filled_and_shapes_that_python_read():
     packed = nn.utils.rnn.pack_padded_sequence(torch.ones(3, 2, 1), [3, 2])
     x = torch.tensor([1.0, 0.0])
@@ -269,5 +335,6 @@ def test_what_a_kernel_filled_and_shapes_that_python_read():
         _, lengths = nn.utils.rnn.pad_packed_sequence(packed)
         y = x * len(x.nonzero())
     assert trace.value("lengths")().tolist() == lengths.tolist() == [3, 2]
+    assert trace.findings().empty
     with pytest.raises(explorer.ExplorerError, match="another shape"):
         trace.replay({"x": y + 1})

@@ -1,0 +1,34 @@
+"""How the errors of `value` and `replay` name operators and tensors."""
+
+from explorer.graph.model import Graph, Op
+
+
+def where(graph: Graph, op: Op) -> str:
+    """An operator, by the call that the user wrote and its line."""
+    site = op.site if op.user_site is None else op.user_site
+    return f"`{graph.calls[op.call].name}`" + ("" if site is None else f" ({graph.sites[site]})")
+
+
+def title(graph: Graph, index: int) -> str:
+    """A tensor, at the start of a sentence."""
+    value = graph.values[index]
+    if value.name:
+        return f"`{value.name}`"
+    if module := _returned_by(graph, index):
+        return f"The output of `{module}`"
+    return f"Tensor {index}" if value.producer is None else f"The result of {where(graph, graph.ops[value.producer])}"
+
+
+def keep_glob(graph: Graph, index: int) -> str:
+    """An argument for `--keep` that covers a tensor."""
+    producer = graph.values[index].producer
+    if producer is None or graph.ops[producer].phase != "forward":
+        return "*"
+    module = graph.calls[graph.ops[producer].call].module
+    return "*" if module is None or "<" in module else module
+
+
+def _returned_by(graph: Graph, index: int) -> str | None:
+    """The innermost module that gave a tensor back."""
+    calls = (call for call in reversed(graph.calls) if call.kind == "module" and index not in call.inputs)
+    return next((call.module for call in calls if index in call.outputs), None)
