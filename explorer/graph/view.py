@@ -37,6 +37,7 @@ class Node(Record, frozen=True):
     gradient: Literal["flows", "cut", "none"] = "none"
     severity: Severity | None = None  # of the worst finding inside
     failed: bool = False  # the exception came from inside
+    frozen: int = 0  # how many of `parameters` need no gradient
 
 
 class Edge(Record, frozen=True):

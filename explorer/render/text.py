@@ -17,10 +17,11 @@ _MAX_NOTICES = 10
 def headline(view: View, separator: str = "  ") -> str:
     """A trace's name and totals, on one line."""
     root = view.overview().root
+    trainable = f" ({parameters_text(root.parameters - root.frozen)} trainable)" if root.frozen else ""
     parts = [
         root.label,
         plural(root.ops, "op"),
-        root.parameters and f"{parameters_text(root.parameters)} parameters",
+        root.parameters and f"{parameters_text(root.parameters)} parameters{trainable}",
         root.flops and f"{count_text(root.flops)} FLOPs",
         root.saved_bytes and f"{bytes_text(root.saved_bytes)} saved for backward",
         root.seconds and seconds_text(root.seconds),

@@ -92,7 +92,10 @@ class Inspector:
 
     def _input(self, box: Box, wire: Wire) -> Tensor:
         links = () if wire.source is None else (_link(_seen_from(box, wire.source)),)
-        notes = (wire.argument if wire.target is box else "", "" if wire.kind == "data" else wire.kind)
+        notes = (
+            f"as {wire.argument}" if wire.argument and wire.target is box else "",
+            "" if wire.kind == "data" else wire.kind,
+        )
         return self._tensor(wire.tensor, links=links, note=", ".join(note for note in notes if note))
 
     def _outputs(self, box: Box, ops: list[int]) -> list[int]:

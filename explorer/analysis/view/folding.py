@@ -1,8 +1,10 @@
 """Folds repeated siblings into one box, and splits levels that are too large to lay out."""
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 from explorer.analysis.view.box import Box, enclose
 from explorer.analysis.view.periods import Run, shortest_runs
@@ -14,15 +16,21 @@ _STEP = "training step"
 _MANY_TIMES = 4
 _MANY_OPS = 16
 
+Tidy = Callable[[list[Box]], list[Box]]
 
-def fold_repeats(boxes: list[Box], sites: Sequence[Site]) -> list[Box]:
-    """The siblings with each run of equal ones replaced by a repeat. Inner loops fold before outer ones."""
+
+def fold_repeats(boxes: list[Box], sites: Sequence[Site], tidy: Tidy = list) -> list[Box]:
+    """The siblings with each run of equal ones replaced by a repeat. Inner loops fold before outer ones.
+
+    `tidy` may fold each pass of a loop further.
+    """
     while runs := shortest_runs([box.structure for box in boxes], partial(_choose, boxes, sites)):
         folded: list[Box] = []
         done = 0
         for run in runs:
             folded += boxes[done : run.start]
-            folded.append(_repeat([boxes[at : at + run.period] for at in range(run.start, run.stop, run.period)]))
+            members = [boxes[at : at + run.period] for at in range(run.start, run.stop, run.period)]
+            folded.append(_repeat(members, tidy))
             done = run.stop
         boxes = folded + boxes[done:]
     return boxes
@@ -45,14 +53,15 @@ def _choose(boxes: list[Box], sites: Sequence[Site], run: Run, slack: int) -> Ru
     if not _worth_folding(boxes[run.start : run.start + run.period], run.times):
         return None
 
-    def lines_back(start: int) -> int:
-        first, last = boxes[start].site, boxes[start + run.period - 1].site
-        if first is None or last is None or sites[first].file != sites[last].file:
-            return 0
-        return max(sites[last].line - sites[first].line, 0)
-
     # A loop whose first pass differs can be cut at several places. Its body begins where the source jumps back.
-    return run._replace(start=max(range(run.start, run.start + slack + 1), key=lines_back))
+    body = boxes[run.start : run.start + run.period]
+    placed = [(at, sites[box.site]) for at, box in enumerate(body) if box.site is not None]
+    if not (slack and placed):
+        return run
+    home = statistics.mode(site.file for _, site in placed)  # a decorated function is called from its decorator's
+    lines = [(at, site.line) for at, site in placed if site.file == home]
+    jumps = {(at + 1) % run.period: line - next_line for (at, line), (_, next_line) in pairwise([*lines, lines[0]])}
+    return run._replace(start=run.start + max(range(slack + 1), key=lambda shift: max(jumps.get(shift, 0), 0)))
 
 
 def _worth_folding(member: list[Box], times: int) -> bool:
@@ -62,7 +71,7 @@ def _worth_folding(member: list[Box], times: int) -> bool:
     return any(box.kind == "module" and (times > 2 or not box.is_primitive) for box in member)
 
 
-def _repeat(members: list[list[Box]]) -> Box:
+def _repeat(members: list[list[Box]], tidy: Tidy) -> Box:
     first = members[0]
     if len(first) == 1:
         boxes = [box for (box,) in members]
@@ -71,7 +80,7 @@ def _repeat(members: list[list[Box]]) -> Box:
     else:
         looped = first[0].label == members[1][0].label and first[-1].label == members[1][-1].label
         boxes = [
-            enclose("group", f"iteration {number}" if looped else _span(member), member)
+            enclose("group", f"iteration {number}" if looped else _span(member), split_into_ranges(tidy(member)))
             for number, member in enumerate(members, 1)
         ]
         name, caption = _name_of_body(first, looped)

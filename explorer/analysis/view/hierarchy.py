@@ -7,14 +7,13 @@ from operator import attrgetter
 
 from explorer.analysis.view import terminals
 from explorer.analysis.view.box import Box
-from explorer.analysis.view.folding import fold_repeats, split_into_ranges
+from explorer.analysis.view.folding import Tidy, fold_repeats, split_into_ranges
 from explorer.analysis.view.keys import assign_keys
-from explorer.analysis.view.plumbing import Plumbing
+from explorer.analysis.view.plumbing import FEW, Plumbing
 from explorer.analysis.view.wording import clip, short_op
 from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Call, Gap, Graph
 
-_FEW = 6  # a statement with no more children than this is not worth a box, nor are they worth folding as plumbing
 _MAX_DEPTH = 32  # deeper calls are laid side by side, so that a runaway recursion costs no more than a loop
 _NUMBER = re.compile(r"\d+")
 _SPELLED = {"[]": "index", "[] =": "assign at index"}  # beside shapes, `[]` would read as a scalar's
@@ -129,7 +128,7 @@ class _Builder:
         # A step that did nothing is shown too: that is what a stale optimizer looks like.
         if index == self._blamed or (not children and call.kind == "call" and call.phase == "optimizer"):
             self._children[parent].append(self._box(index, split_into_ranges(children)))
-        elif too_deep or not children or (len(children) <= _FEW and self._is_wrapper(call, children)):
+        elif too_deep or not children or (len(children) <= FEW and self._is_wrapper(call, children)):
             self._children[parent] += children
             self._hidden[parent] += self._hidden.pop(index, ())
         else:
@@ -147,9 +146,9 @@ class _Builder:
 
     def _arrange(self, call: Call, children: list[Box]) -> list[Box]:
         children.sort(key=attrgetter("moment"))
-        if call.kind != "statement" and len(children) > _FEW:
-            children = self._plumbing.fold(children)
-        return split_into_ranges(fold_repeats(children, self._graph.sites))
+        # Loops come first, or plumbing at the end of one pass would merge with that at the start of the next.
+        tidy: Tidy = list if call.kind == "statement" else self._plumbing.fold
+        return split_into_ranges(tidy(fold_repeats(children, self._graph.sites, tidy)))
 
     def _box(self, index: int, children: list[Box]) -> Box:
         call = self._graph.calls[index]
@@ -168,7 +167,8 @@ class _Builder:
 
     def _title(self, call: Call) -> tuple[str, str]:
         if call.kind != "module" or not call.module:
-            return clip(_SPELLED.get(call.name, call.name), 48), "autograd.Function" if call.kind == "function" else ""
+            name = call.name.removeprefix("self.") if call.kind == "call" else call.name
+            return clip(_SPELLED.get(name, name), 48), "autograd.Function" if call.kind == "function" else ""
         around = self._graph.calls[call.parent or 0].module
         label = call.module.removeprefix(f"{around}.") if around else call.module
         if call.method is not None:

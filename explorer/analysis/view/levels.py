@@ -4,14 +4,16 @@ from collections import defaultdict
 
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.plumbing import MASKS
 from explorer.analysis.view.wiring import STATE_ROLES, Wire, Wiring
-from explorer.analysis.view.wording import clip, plural
+from explorer.analysis.view.wording import TIMES, clip, plural
 from explorer.graph.flow import EdgeKind
 from explorer.graph.meta import shape_text
 from explorer.graph.view import Edge
 
 _MAX_PARALLEL = 4  # more lines than this between two boxes become one
 _MAX_FAN_OUT = 4  # a tensor that more boxes than this read is tagged
+_COUNTED = ("gradient", "parameter", "input")
 
 Ends = tuple[Box | None, Box]
 
@@ -87,7 +89,7 @@ class Edges:
         edges: list[Edge] = []
         drawn: set[int] = set()
         for (source, target), wires in main.items():
-            if source is not None and len(wires) > _MAX_PARALLEL:
+            if source is not None and len(wires) > _most_parallel(source, target):
                 edges.append(self._bundle(source, target, list(wires.values())))
                 continue
             tagged = []
@@ -115,12 +117,17 @@ class Edges:
     def _tags(self, source: Box | None, target: Box, wires: list[Wire]) -> list[Edge]:
         if len(wires) > 2:
             return [self._bundle(source, target, wires, self._carrying(wires)[1])]
-        return [self._bundle(source, target, [wire], clip(self._wiring.name(wire.tensor), 24)) for wire in wires]
+        return [self._bundle(source, target, [wire], self._tag(wire.tensor)) for wire in wires]
+
+    def _tag(self, tensor: int) -> str:
+        """The call that made a nameless tensor says too little without its shape."""
+        name = clip(self._wiring.name(tensor), 24)
+        return name if self._wiring.given_name(tensor) else f"{name} {shape_text(self._values[tensor].shape)}"
 
     def _carrying(self, wires: list[Wire]) -> tuple[int, str, EdgeKind]:
         """The tensor, label and kind of an edge."""
-        first = wires[0]
-        value = self._values[first.tensor]
+        first, values = wires[0], [self._values[wire.tensor] for wire in wires]
+        value = values[0]
         if len(wires) == 1:
             label = shape_text(value.shape) if value.shape is not None else value.type or ""
             variable = self._wiring.variable(first.tensor)
@@ -128,7 +135,15 @@ class Edges:
                 label = f"{clip(variable, 24)} {label}".rstrip()
         elif all(wire.kind == "saved" for wire in wires):
             label = f"{len(wires):,} saved"
+        elif value.role in _COUNTED and all(other.role == value.role for other in values):
+            label = plural(len(wires), value.role)
+        elif value.shape and all(other.shape == value.shape for other in values):  # such as a cache
+            label = f"{len(wires):,} {TIMES} {shape_text(value.shape)}"
         else:
-            roles = {self._values[wire.tensor].role for wire in wires}
-            label = plural(len(wires), value.role if roles in ({"gradient"}, {"parameter"}, {"input"}) else "tensor")
+            label = plural(len(wires), "tensor")
         return first.tensor, label, first.kind
+
+
+def _most_parallel(source: Box, target: Box) -> int:
+    """Lines of masks and indices would crowd out those of the data."""
+    return 1 if MASKS in (source.label, target.label) else _MAX_PARALLEL

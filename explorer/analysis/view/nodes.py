@@ -53,6 +53,7 @@ class Nodes:
         """A box as its parent shows it."""
         flops, result = self._flops.of(box), self.result(box)
         value = Value(None, None, None, None) if result is None else self._tree.graph.values[result]
+        parameters, frozen = (0, 0) if box.phase == "backward" else self.parameters.count(box)
         return Node(
             box.key,
             box.kind,
@@ -61,7 +62,8 @@ class Nodes:
             len(box.children),
             box.phase,
             ops=self._ops[box.end] - self._ops[box.index],
-            parameters=0 if box.phase == "backward" else self.parameters.count(box),
+            parameters=parameters,
+            frozen=frozen,
             flops=None if flops is None else int(flops),
             seconds=self._seconds.of(box),
             saved_bytes=None if self._saved is None else int(self._saved.of(box) or 0),
@@ -114,10 +116,10 @@ class Parameters:
         path = call.module if box.kind == "module" and call.method is None else None
         return self._under.get(path or "") or dict.fromkeys(self._used[self._starts[box.index] : self._starts[box.end]])
 
-    def count(self, box: Box) -> int:
-        """The number of elements in a box's parameters."""
-        states = self._graph.states
-        return sum(states[index].numel or 0 for index in self.of(box) if states[index].role == "parameter")
+    def count(self, box: Box) -> tuple[int, int]:
+        """The number of elements in a box's parameters, and in those of them that are frozen."""
+        states = [state for index in self.of(box) if (state := self._graph.states[index]).role == "parameter"]
+        return sum(state.numel or 0 for state in states), sum(each.numel or 0 for each in states if each.stop_gradient)
 
 
 def _learning_tensors(graph: Graph) -> set[int]:

@@ -1,8 +1,11 @@
 """Chooses the first view: the problem if there is one, and otherwise the main module with one repeated block."""
 
+from collections.abc import Callable
+
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.wiring import user_level
+from explorer.graph.view import Node
 
 _TELLING = 4  # a block with fewer parts says little until one of them is open too
 _MOST = 0.8
@@ -15,12 +18,13 @@ def problem_view(problem: Box) -> tuple[list[Box], Box]:
     return list(call.lineage())[:0:-1], call
 
 
-def main_view(tree: Hierarchy) -> tuple[list[Box], Box | None]:
-    """The boxes to open, outermost first, and the repeated block among them if there is one."""
+def main_view(tree: Hierarchy, node: Callable[[Box], Node]) -> tuple[list[Box], Box | None]:
+    """The boxes to open, outermost first, and the repeated block or inner loop among them if there is one."""
     opened: list[Box] = []
     block: Box | None = None
     box, shown = tree.root, len(tree.root.children)
-    while (inner := _main_child(tree, box)) is not None:
+    trains = any(op.phase == "backward" for op in tree.graph.ops)
+    while (inner := _main_child(tree, box, node, trains)) is not None:
         # An open repeat shows one member, so it is only worth opening together with that member.
         path = [inner]
         while path[-1].kind == "repeat":
@@ -36,7 +40,7 @@ def main_view(tree: Hierarchy) -> tuple[list[Box], Box | None]:
         is_inner_loop = len(path) > 1 and block is not inner and any(above.kind == "module" for above in opened)
         opened += path
         if is_inner_loop:  # as in `generate`: one pass tells the story, and the model inside it would not fit
-            break
+            return opened, inner
     return opened, block
 
 
@@ -52,11 +56,15 @@ def _holds_layers(repeat: Box) -> bool:
     return first.kind == "module" and first.label != last.label
 
 
-def _main_child(tree: Hierarchy, box: Box) -> Box | None:
-    """The largest part of the forward pass; a model outranks whatever loads its data."""
+def _main_child(tree: Hierarchy, box: Box, node: Callable[[Box], Node], trains: bool) -> Box | None:
+    """The largest part of the forward pass. What learns outranks what is frozen, and a model what loads its data."""
+    whole = node(box)
 
-    def weight(child: Box) -> tuple[bool, bool, int]:
-        return not child.is_primitive, any(inner.kind == "module" for inner in tree.inside(child)), child.size
+    def weight(child: Box) -> tuple[bool, bool, bool, float]:
+        part = node(child)
+        has_modules = any(inner.kind == "module" for inner in tree.inside(child))
+        share = part.ops / (whole.ops or 1) + (part.flops or 0) / (whole.flops or 1)
+        return trains and has_modules and part.gradient == "flows", not child.is_primitive, has_modules, share
 
     candidates = [child for child in box.children if child.phase == "forward" and child.children]
     return max(candidates, key=weight, default=None)

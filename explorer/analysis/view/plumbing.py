@@ -1,12 +1,17 @@
 """Folds work that moves no real data: chains of views, and the building of masks and indices."""
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import groupby
+from operator import or_
 
-from explorer.analysis.view.box import Box, enclose
+from explorer.analysis.view.box import FOLDS, Box, enclose
+from explorer.analysis.view.folding import split_into_ranges
 from explorer.analysis.view.wording import clip, plural, short_op
 from explorer.graph.model import Graph, Op, Value
 
+MASKS = "masks, indices"
+FEW = 6  # so many boxes read well as they are
 _INDEX_DTYPES = frozenset({"bool", "int32", "int64"})
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "exponential")
 
@@ -29,16 +34,20 @@ class Plumbing:
 
     def fold(self, boxes: list[Box]) -> list[Box]:
         """The siblings with runs of plumbing enclosed. Only neighbours are, so folding makes no cycle."""
+        if len(boxes) <= FEW:
+            return boxes
         folded: list[Box] = []
         for busy, members in groupby(boxes, lambda box: self._does(box) & _CARRIES_DATA):
             run = list(members)
             if not busy and len(run) > 1 and any(self._does(box) & _TOUCHES_INDICES for box in run):
-                folded.append(enclose("plumbing", "masks, indices", run, plural(sum(box.size for box in run), "op")))
+                folded.append(_masks(run))
             else:
                 folded += self._fold_views(run)
         return boxes if len(folded) == 1 else folded
 
     def _does(self, box: Box) -> int:
+        if box.kind in FOLDS:
+            return reduce(or_, map(self._does, box.children))
         if box.call is not None and box.size:
             return self._of_call[box.call]
         return _REAL_WORK if box.op is None else self._of_op[box.op]
@@ -85,6 +94,11 @@ def _only_reshapes(op: Op, name: str) -> bool:
     if name == "clone":  # given a layout, it is how `reshape` and `contiguous` copy
         return any("contiguous" in text for _, text in op.attributes)
     return (op.view and name != "detach") or name in ("_unsafe_view", "contiguous")
+
+
+def _masks(run: list[Box]) -> Box:
+    parts = [part for box in run for part in (box.children if box.label == MASKS else [box])]
+    return enclose("plumbing", MASKS, split_into_ranges(parts), plural(sum(box.size for box in run), "op"))
 
 
 def _view_chain(chain: list[Box]) -> Box:

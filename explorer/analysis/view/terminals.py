@@ -26,7 +26,7 @@ def inputs(graph: Graph) -> list[Box]:
 
 def outputs(graph: Graph) -> list[Box]:
     """The results that were left in variables. A training step has none: it ends in its backward or its update."""
-    if any(op.phase != "forward" for op in graph.ops):
+    if any(call.phase != "forward" for call in graph.calls) or any(op.phase != "forward" for op in graph.ops):
         return []
     outermost = [0]  # for each call, the statement that it is in
     for index, call in enumerate(graph.calls[1:], 1):

@@ -154,7 +154,7 @@ class View:
         alarming = (self.tree.by_key[n.key] for n in notices if n.key and n.severity != "info")
         problem = self.tree.failed or next(alarming, None)
         if problem is None or problem is self.tree.root:
-            opened, focus = main_view(self.tree)
+            opened, focus = main_view(self.tree, self._node)
             return Overview(root, tuple(box.key for box in opened), focus.key if focus else None, None, notices)
         opened, call = problem_view(problem)
         # A bare `raise` took no tensors, so the module around it is what can tell of their shapes.

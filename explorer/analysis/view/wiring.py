@@ -91,10 +91,14 @@ class Wiring:
         """The variable in which the code left a tensor."""
         return self._variables.get(tensor)
 
+    def given_name(self, tensor: int) -> str | None:
+        """The user's name for a tensor, or else the label of the module that returned it."""
+        return self._variables.get(tensor) or self._tree.graph.values[tensor].name or self._names.get(tensor)
+
     def name(self, tensor: int) -> str:
-        """The user's name for a tensor, or else the label of the module that returned it or the call that made it."""
+        """A tensor's given name, or else the label of the call that made it."""
         value, maker = self._tree.graph.values[tensor], self.makers[tensor]
-        if name := self._variables.get(tensor) or value.name or self._names.get(tensor):
+        if name := self.given_name(tensor):
             return name
         return value.role if maker is None or value.role == "gradient" else user_level(maker).label
 

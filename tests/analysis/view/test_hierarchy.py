@@ -5,7 +5,9 @@ from torch import nn
 import explorer
 from explorer.analysis.view import View
 from explorer.analysis.view.wording import TIMES
+from explorer.render.text import summary
 from tests.analysis.view.samples import Block, Stack, forward, labels, real_step, stack_step, step
+from tests.cases.models import llama
 from tests.cases.programs import CASES
 
 
@@ -121,6 +123,43 @@ def test_epochs_over_a_loader_open_on_the_model():
     view = View(trace.graph)
     assert labels(view)[-1] == f"loop {TIMES}3"
     assert view.node(view.overview().open[-1]).label == "model"
+
+
+def test_generation_opens_on_one_pass_that_begins_with_the_model_and_shows_its_cache():
+    model, inputs = llama(3)
+    prompt, config = inputs["input_ids"], model.config
+    with explorer.trace() as trace:
+        model.eval().generate(prompt, max_new_tokens=6, min_new_tokens=6, do_sample=False)
+    view = View(trace.graph)
+    assert view.node(view.overview().focus).label == f"loop {TIMES}5"
+    first = view.level(view.overview().open[-1])
+    names = [node.label for node in first.nodes]
+    assert names.index("model") < names.index("torch.argmax") and not any(name.startswith("self.") for name in names)
+    cached = [len(prompt), config.num_key_value_heads, prompt.shape[1], config.head_dim]
+    assert f"{2 * config.num_hidden_layers} {TIMES} {cached}" in [edge.tag for edge in first.edges]
+
+
+def test_the_first_view_opens_the_part_that_does_the_work_though_another_has_more_operators():
+    wide, long = nn.Sequential(Block(512), nn.Linear(512, 8)), nn.Sequential(Block(), nn.Tanh(), Block())
+    view = view_of(nn.Sequential(wide, long), torch.randn(5, 512))
+    assert view.node("model.0").ops < view.node("model.1").ops
+    assert "model.0" in view.overview().open
+
+
+def test_a_training_step_opens_on_what_learns_and_says_how_much_does():
+    model = nn.Sequential(Stack().requires_grad_(False), nn.Linear(3, 3))
+    view = View(step(model).graph)
+    assert view.overview().open == ("model",)
+    assert (view.node("").parameters - view.node("").frozen, view.node("model.1").frozen) == (12, 0)
+    assert "(12 trainable)" in summary(view)
+
+
+def test_a_refused_backward_leaves_no_output():
+    batch = torch.ones(3)
+    with pytest.raises(RuntimeError, match="does not require grad"), explorer.trace() as trace:
+        loss = batch.sum()
+        loss.backward()
+    assert "output" not in kinds(View(trace.graph))
 
 
 def test_a_call_without_operators_has_no_box_and_one_with_one_is_a_leaf():
