@@ -147,6 +147,8 @@ class ExplorerMagics(Magics):
             line, cell = flags[0], line.strip()[flags.end() :]
             if not cell:
                 raise UsageError("%trace needs a statement, as in `%trace model(batch)`. For a cell, use %%trace.")
+            if _begins_with_a_name(cell):
+                raise UsageError("%trace takes no name. Use `%%trace name` on a cell, or `explorer.last()` afterwards.")
             lines_before = sys._getframe(2).f_lineno - 1
         try:
             *statements, last = self._compile(line, "\n" * lines_before + self._as_python(cell))
@@ -199,6 +201,12 @@ class ExplorerMagics(Magics):
         if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
             raise UsageError("`await` works only in a cell whose first line is %%trace.")
         return codes
+
+
+def _begins_with_a_name(statement: str) -> bool:
+    """Two words side by side are no Python, unless one is a keyword."""
+    words = re.match(r"([^\W\d]\w*)\s+([^\W\d]\w*)", statement)
+    return words is not None and not any(keyword.iskeyword(word) or word == "type" for word in words.groups())
 
 
 def _explorable(subject: object, trust: bool) -> object:

@@ -145,7 +145,9 @@ def test_a_wrong_option_stops_the_cell_before_it_runs(notebook, line, message):
 def test_nested_and_empty(notebook):
     assert "cannot be nested" in str(notebook.run("%%trace\n%%trace\nruns.append(1)").error_in_exec)
     assert "needs a statement" in str(notebook.run("%trace --stats").error_in_exec)
+    assert "takes no name" in str(notebook.run("%trace step runs.append(1)").error_in_exec)
     assert notebook.variables["runs"] == []
+    notebook.ok("%trace for row in batch: model(row) if runs else row")
     notebook.ok("%%trace\nx = 1")
     assert "no tensor" in notebook.output.outputs[0].data["text/plain"].lower()
 

@@ -3,10 +3,10 @@
 import argparse
 from collections.abc import Iterable
 
-from explorer.api.recording import MetaRecording, Recording
+from explorer.api.recording import Recording
 from explorer.graph.errors import ExplorerValueError
 from explorer.runtime.naming.paths import Path
-from explorer.runtime.recording.options import checked
+from explorer.runtime.recording.options import MAX_OPS, checked
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -18,16 +18,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--time", action="store_true", help="time each operator")
     parser.add_argument("--meta", action="store_true", help="trace from shapes alone, and change nothing")
     parser.add_argument("--step", type=int, metavar="N", help="record only the Nth optimizer step and what led to it")
-    parser.add_argument("--max-ops", type=int, default=1_000_000, metavar="N", help="stop recording after N operators")
+    parser.add_argument("--max-ops", type=int, default=MAX_OPS, metavar="N", help="stop recording after N operators")
     parser.add_argument("--quiet", action="store_true", help="show nothing")
 
 
-def start(args: argparse.Namespace, name: str = "trace", reads: Iterable[Path] = ()) -> Recording | MetaRecording:
+def start(args: argparse.Namespace, name: str = "trace", reads: Iterable[Path] = ()) -> Recording:
     """The context manager that the flags ask for."""
     options = checked(stats=args.stats, keep=args.keep, time=args.time, step=args.step, max_ops=args.max_ops)
-    if not args.meta:
-        return Recording(options, name, reads)
     for flag in ("stats", "keep", "time"):
-        if getattr(options, flag):
+        if args.meta and getattr(options, flag):
             raise ExplorerValueError(f"--{flag} needs a real run, and --meta has only shapes. Leave one of them out.")
-    return MetaRecording(options, name, reads)
+    return Recording(options, name, reads, meta=args.meta)

@@ -1,85 +1,92 @@
 """The ways to get a `Trace`: recording code, or opening a file."""
 
 import contextlib
+import dis
 import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FrameType, TracebackType
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.runtime.naming.paths import Path
-from explorer.runtime.recording.options import Options, checked
+from explorer.runtime.recording.options import MAX_OPS, Options, checked
 from explorer.runtime.recording.session import Session, traced_frame
 from explorer.runtime.values.live import Live
 
 if TYPE_CHECKING:
     from explorer.runtime.shapes.tracing import MetaSession
 
+_Options = ParamSpec("_Options")
 _latest: Trace | None = None
 
 
 class Recording:
     """The context manager that `trace` gives. Each `with` makes a new Trace."""
 
-    def __init__(self, options: Options, name: str = "trace", reads: Iterable[Path] = ()) -> None:
+    def __init__(
+        self, options: Options, name: str | None = None, reads: Iterable[Path] = (), *, meta: bool = False
+    ) -> None:
         """`reads` are the paths to what the code reads, which are captures if they are scalars."""
-        self._options, self._name, self._reads = options, name, tuple(reads)
-        self._running: tuple[Session, Trace] | None = None
+        self._options, self._name, self._reads, self._meta = options, name, tuple(reads), meta
+        self._running: tuple[Session | MetaSession, Trace, Callable[[], str]] | None = None
 
     def __enter__(self) -> Trace:
-        trace = Trace(_unfinished)
-        self._running = Session(traced_frame(sys._getframe(1)), self._options, self._reads), trace
-        return trace
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        global _latest
-        assert self._running is not None
-        (session, trace), self._running = self._running, None
-        session.finish(_failure(error), traceback)
-        trace._source = functools.partial(Live, session, self._name)
-        _latest = trace
-
-
-class MetaRecording:
-    """Like `Recording`, but from shapes alone, and it leaves everything as it was."""
-
-    def __init__(self, options: Options, name: str = "trace", reads: Iterable[Path] = ()) -> None:
-        self._options, self._name, self._reads = options, name, tuple(reads)
-        self._running: tuple[MetaSession, Trace] | None = None
-
-    def __enter__(self) -> Trace:
-        session, trace = self._prepare(traced_frame(sys._getframe(1)))
+        frame = traced_frame(sys._getframe(1))
+        if not self._meta:
+            return self._begun(Session(frame, self._options, self._reads), frame)
+        session = _meta_session(frame, self._options)
         session.begin(self._reads)
-        return trace
+        return self._begun(session, frame)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         global _latest
         assert self._running is not None
-        (session, trace), self._running = self._running, None
-        trace._source = session.finish(self._name, _failure(error), traceback)
+        (session, trace, name), self._running = self._running, None
+        if isinstance(session, Session):
+            session.finish(_failure(error), traceback)
+            trace._source = lambda: Live(session, name())
+        else:
+            trace._source = session.finish(name(), _failure(error), traceback)
         _latest = trace
 
-    def call(self, frame: FrameType, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-        """Record one call, as if `frame` had made it."""
-        session, trace = self._prepare(frame)
-        with contextlib.ExitStack() as stack:
-            fn, args, kwargs = session.begin_call(fn, args, kwargs)
-            stack.push(self)
-            fn(*args, **kwargs)
+    def _begun(self, session: "Session | MetaSession", frame: FrameType) -> Trace:
+        trace, code, at = Trace(_unfinished), frame.f_code, frame.f_lasti
+        self._running = session, trace, lambda: self._name or _variable_after(code, at) or "trace"
         return trace
 
-    def _prepare(self, frame: FrameType) -> "tuple[MetaSession, Trace]":
-        from explorer.runtime.shapes.tracing import MetaSession  # brings sympy, which `import explorer` should not
 
-        self._running = MetaSession(frame, self._options), Trace(_unfinished)
-        return self._running
+def _meta_session(frame: FrameType, options: Options) -> "MetaSession":
+    from explorer.runtime.shapes.tracing import MetaSession  # brings sympy, which `import explorer` should not
+
+    return MetaSession(frame, options)
+
+
+def _variable_after(code: CodeType, at: int) -> str | None:
+    """The variable that takes an instruction's result, as in `with ... as step`."""
+    following = next((each for each in dis.get_instructions(code) if each.offset > at), None)
+    if following is None or not following.opname.startswith("STORE_") or following.opname == "STORE_ATTR":
+        return None
+    return following.argrepr.partition(",")[0] or None
+
+
+def _taking_no_model(function: Callable[_Options, Recording]) -> Callable[_Options, Recording]:
+    """Other tracers are given a model and its inputs, so people will try that."""
+
+    @functools.wraps(function)
+    def checking(*args: _Options.args, **kwargs: _Options.kwargs) -> Recording:
+        if args:
+            raise ExplorerTypeError(
+                f"trace takes only keyword options, not a {type(args[0]).__name__}. "
+                "It records a block of code: `with explorer.trace() as step: model(batch)`."
+            )
+        return function(*args, **kwargs)
+
+    return checking
 
 
 def _failure(error: BaseException | None) -> BaseException | None:
@@ -91,6 +98,7 @@ def _unfinished() -> Live:
     raise ExplorerError("This trace is still being recorded. Ask for its results after the `with` block.")
 
 
+@_taking_no_model
 def trace(
     *,
     stats: bool = False,
@@ -98,7 +106,7 @@ def trace(
     time: bool = False,
     step: int | None = None,
     captures: Mapping[str, Callable[[], Any]] | None = None,
-    max_ops: int = 1_000_000,
+    max_ops: int = MAX_OPS,
 ) -> Recording:
     """Record the code in a `with` block, which runs as it would otherwise.
 
@@ -131,8 +139,15 @@ def trace_meta(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Trace:
     """
     if not callable(fn):
         raise ExplorerTypeError(f"trace_meta takes a function or a module first, not a {type(fn).__name__}.")
-    name = getattr(fn, "__name__", type(fn).__name__)
-    return MetaRecording(checked(), str(name)).call(sys._getframe(1), fn, args, kwargs)
+    frame, options = sys._getframe(1), checked()
+    recording = Recording(options, str(getattr(fn, "__name__", type(fn).__name__)))
+    session = _meta_session(frame, options)
+    with contextlib.ExitStack() as stack:
+        fn, args, kwargs = session.begin_call(fn, args, kwargs)
+        stack.push(recording)
+        step = recording._begun(session, frame)
+        fn(*args, **kwargs)
+    return step
 
 
 def last() -> Trace:

@@ -6,13 +6,13 @@ pandas and the widget are imported where they are needed, so that recording star
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from explorer.analysis.memory import saved_memory
 from explorer.analysis.modules import find_value
 from explorer.analysis.view import View
 from explorer.graph import file
-from explorer.graph.errors import ExplorerError
+from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.graph.model import Graph, Status
 from explorer.runtime.values.lazy import LazyTensor
 from explorer.runtime.values.live import Live
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
     from explorer.widget.trace import TraceWidget
 
-_TABS = ("ops", "modules", "parameters", "buffers", "captures", "exclusions")
 _SAVED_ROWS = 100_000  # of each table in a file's viewer; `load` has them all
 
 
@@ -175,7 +174,7 @@ class Trace:
             view, live = self._view, self._live
             self._widget = TraceWidget(
                 view,
-                tables=self._tabs(),
+                tables=_tabs(view.graph, live),
                 statuses=functools.partial(_statuses, live) if live else None,
                 value=live.value if live else None,
             )
@@ -199,9 +198,8 @@ class Trace:
         from explorer.tables.sheet import Sheet
 
         path = os.path.expanduser(path)
-        saved = Trace(self.graph if source else file.without_source(self.graph))  # as a reader will have it
-        view = self._view if source else saved._view
-        tables = ((name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in saved._tabs().items())
+        view = self._view if source else View(file.without_source(self.graph))
+        tables = ((name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in _tabs(view.graph, None).items())
         if path.lower().endswith(".json"):
             file.write(path, view.graph, snapshot(view, budget=None, tables=tables))
         else:
@@ -213,14 +211,8 @@ class Trace:
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.show()._repr_mimebundle_(**options) if self.graph.ops or self.graph.failure else None
 
-    def _tabs(self) -> dict[str, Callable[[], "pd.DataFrame"]]:
-        from explorer.tables import gradients
-
-        # A twin without a widget, so that the widget does not refer back to this trace and keep it alive.
-        twin = Trace(self.graph)
-        twin._live = self._live
-        tabs = {name: getattr(twin, name) for name in _TABS}
-        return tabs | {"memory": functools.partial(gradients.memory, self.graph)}
+    def __reduce__(self) -> NoReturn:
+        raise ExplorerTypeError('A trace cannot be pickled. Use `save("step.explorer.json")` and `explorer.load`.')
 
     def _needing_live(self, what: str) -> Live:
         if self.graph.origin == "meta":
@@ -235,6 +227,22 @@ class _Text(str):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def _tabs(graph: Graph, live: Live | None) -> dict[str, Callable[[], "pd.DataFrame"]]:
+    """The viewer's tables. They do not refer to the Trace, which a widget on display would then keep alive."""
+    from explorer.tables import gradients, trace
+
+    return {
+        "ops": lambda: trace.ops(graph),
+        "modules": lambda: trace.modules(graph),
+        "parameters": lambda: trace.states(graph, "parameter"),
+        "buffers": lambda: trace.states(graph, "buffer"),
+        "captures": lambda: trace.captures(graph, live.statuses() if live else None),
+        "exclusions": lambda: gradients.exclusions(graph),
+        "checkpoint_savings": lambda: gradients.checkpoint_savings(graph),
+        "memory": lambda: gradients.memory(graph),
+    }
 
 
 def _statuses(live: Live) -> dict[int | str, Status]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from explorer.analysis.view import View
 from explorer.graph.errors import ExplorerError, ExplorerValueError
-from explorer.graph.file import SUFFIX, without_source, write_atomically
+from explorer.graph.file import SUFFIX, write_atomically
 from explorer.graph.view import Contrast, Snapshot, Table
 from explorer.render.picture import draw, svg, to_graphviz
 from explorer.render.snapshot import pack, snapshot
@@ -47,18 +47,14 @@ _PAGE = """<!doctype html>
 """
 
 
-def export(
-    view: View, path: str | PathLike[str], *, source: bool = True, tables: Iterable[tuple[str, Table]] = ()
-) -> None:
-    """Writes the file that the suffix names. With `source=False` it holds no source text."""
+def export(view: View, path: str | PathLike[str], *, tables: Iterable[tuple[str, Table]] = ()) -> None:
+    """Writes the file that the suffix names."""
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise ExplorerValueError(
             f"Cannot tell what to write to `{path.name}`. End it in {SUFFIX}, {', '.join(SUFFIXES)}."
         )
-    if not source:
-        view = View(without_source(view.graph))
     if suffix == ".html":
         content = _trace_page(view, tuple(tables)).encode()
     elif suffix == ".dot":
@@ -83,14 +79,17 @@ def _head(table: Table) -> Table:
 
 def page(content: Snapshot | Contrast, title: str, whole: Snapshot | None = None) -> str:
     """One HTML document with the viewer, the content that it opens on, and the `whole` that a worker then reads."""
-    try:
-        script = (files("explorer") / "static" / "page.js").read_text(encoding="utf-8")
-    except FileNotFoundError:
-        raise ExplorerError(
-            "The viewer's script is missing from this installation. Install the package again."
-        ) from None
     # Either sequence would change where the browser takes the script to end. In JavaScript they occur only in
     # strings and regular expressions, where the escape means the same character.
-    script = re.sub(r"<(?=/script|!--)", r"\\x3C", script, flags=re.IGNORECASE)
+    code = re.sub(r"<(?=/script|!--)", r"\\x3C", script("page.js"), flags=re.IGNORECASE)
     rest = "" if whole is None else f'<script type="application/json" id="explorer-whole">"{pack(whole)}"</script>\n'
-    return _PAGE.format(policy=_POLICY, title=html.escape(title), packed=pack(content), script=script, whole=rest)
+    return _PAGE.format(policy=_POLICY, title=html.escape(title), packed=pack(content), script=code, whole=rest)
+
+
+def script(name: str) -> str:
+    """The text of one of the bundles that installing the package builds."""
+    try:
+        return files("explorer").joinpath("static", name).read_text(encoding="utf-8")
+    except FileNotFoundError:
+        advice = "Install the package again or, in a clone, run `make build`."
+        raise ExplorerError(f"The viewer's script {name} is missing. {advice}") from None

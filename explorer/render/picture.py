@@ -5,6 +5,7 @@ import re
 import shutil
 import string
 import subprocess
+import textwrap
 from typing import Literal
 
 import graphviz
@@ -21,20 +22,21 @@ Format = Literal["svg", "png", "pdf"]
 _FONT = "Helvetica,Arial,sans-serif"
 _INK, _MUTED, _LINE, _ERROR, _WARNING = "#1f2933", "#5f6b7a", "#7b8794", "#c62828", "#a15c00"
 _ACCENT = "#2f66b0"
-_COLOURS = {  # fill and border, by kind or else by phase
-    "input": ("#e3f4e6", "#4c9a5f"),
-    "output": ("#e3f4e6", "#4c9a5f"),
+_COLOURS = {  # fill and border, by kind or else by phase, in the viewer's hues
+    "input": ("#ebedf0", "#b6bec8"),
+    "output": ("#ebedf0", "#b6bec8"),
     "module": ("#e2edfb", "#5b8ccb"),
     "repeat": ("#e2edfb", "#5b8ccb"),
     "plumbing": ("#ffffff", "#b6bec8"),
     "gap": ("#ffffff", _WARNING),
-    "forward": ("#f3f4f6", "#98a2ae"),
-    "recompute": ("#f3f4f6", "#98a2ae"),
-    "backward": ("#fdeedd", "#d08a3c"),
-    "optimizer": ("#efe7fa", "#9070c4"),
+    "forward": ("#ffffff", "#98a2ae"),
+    "recompute": ("#efe7fa", "#9070c4"),
+    "backward": ("#efe7fa", "#9070c4"),
+    "optimizer": ("#dff2f4", "#3f9eab"),
 }
 _SECONDS = 20
 _PNG_DPI = 200
+_LINE_WIDTH = 90  # characters
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -43,7 +45,7 @@ def to_graphviz(view: View) -> graphviz.Digraph:
     picture = graphviz.Digraph(
         "trace",
         graph_attr={
-            "label": _label(headline(view, " · "), colour=_MUTED, bold=False),
+            "label": _heading(view),
             "labelloc": "t",
             "fontname": _FONT,
             "fontsize": "10",
@@ -219,6 +221,15 @@ class _Painter:
             style[clip_at] = f"cluster{self._name(key)}"
             return self._inner[key][-1 if clip_at == "ltail" else 0]
         return self._name(key)
+
+
+def _heading(view: View) -> str:
+    """The headline, and under it the problem that the picture opens on."""
+    lines = [(headline(view, " · "), _MUTED)]
+    if worst := next((notice for notice in view.overview().notices if notice.severity != "info"), None):
+        message = textwrap.wrap(f"{worst.severity}: {worst.message}", _LINE_WIDTH, max_lines=4, placeholder=" …")
+        lines += [(line, _ERROR if worst.severity == "error" else _WARNING) for line in message]
+    return "<" + "<BR/>".join(f'<FONT COLOR="{colour}">{_text(line)}</FONT>' for line, colour in lines) + ">"
 
 
 def _letter(column: int) -> str:

@@ -59,7 +59,7 @@ def test_a_page_holds_the_whole_trace_and_refers_to_nothing_else(tmp_path):
 
 @pytest.mark.parametrize("source", [True, False])
 def test_source_text_can_be_left_out(source, tmp_path):
-    export(stack_step(), tmp_path / "step.html", source=source)
+    explorer.Trace(stack_step().graph).save(tmp_path / "step.html", source=source)
     assert ("self.down(F.gelu(" in Page(tmp_path / "step.html").content()) == source
 
 

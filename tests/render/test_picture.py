@@ -54,6 +54,11 @@ def test_edges_reach_across_frames_and_a_block_is_enlarged():
     assert {target for source, target in arrows if source == "batch [5, 8]"} == {"norm", "+"}
 
 
+def test_a_picture_states_the_problem_that_it_opens_on(engine):
+    view = View(forward(nn.Linear(3, 3), torch.ones(2, 4), raises=RuntimeError).graph)
+    assert texts(picture.svg(view))[1].startswith(f"error: {view.overview().notices[0].message[:40]}")
+
+
 def test_an_empty_trace_can_be_drawn(engine):
     with explorer.trace() as trace:
         pass
