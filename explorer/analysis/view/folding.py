@@ -75,7 +75,7 @@ def _repeat(members: list[list[Box]], tidy: Tidy) -> Box:
     first = members[0]
     if len(first) == 1:
         boxes = [box for (box,) in members]
-        name = _stem(first[0])
+        name = first[0].label if first[0].label == boxes[1].label else _stem(first[0])
         caption = first[0].caption if name != first[0].caption else _span(boxes)
     else:
         looped = first[0].label == members[1][0].label and first[-1].label == members[1][-1].label
@@ -105,7 +105,7 @@ def _name_of_body(body: list[Box], looped: bool) -> tuple[str, str]:
         is_epoch = any(box.kind == "repeat" and box.label.startswith(_STEP) for box in body)
         return "loop" if is_epoch else _STEP, ""
     modules = [box for box in body if box.kind == "module"]
-    names = clip(", ".join(dict.fromkeys(map(_stem, modules or body))))
+    names = clip(", ".join(dict.fromkeys(box.label if looped else _stem(box) for box in modules or body)))
     return ("loop", names) if looped else (names, "")
 
 

@@ -8,7 +8,7 @@ from explorer.analysis.view.plumbing import MASKS
 from explorer.analysis.view.wiring import STATE_ROLES, Wire, Wiring
 from explorer.analysis.view.wording import TIMES, clip, plural
 from explorer.graph.flow import EdgeKind
-from explorer.graph.meta import shape_text
+from explorer.graph.meta import meta_text, shape_text
 from explorer.graph.view import Edge
 
 _MAX_PARALLEL = 4  # more lines than this between two boxes become one
@@ -120,9 +120,7 @@ class Edges:
         return [self._bundle(source, target, [wire], self._tag(wire.tensor)) for wire in wires]
 
     def _tag(self, tensor: int) -> str:
-        """The call that made a nameless tensor says too little without its shape."""
-        name = clip(self._wiring.name(tensor), 24)
-        return name if self._wiring.given_name(tensor) else f"{name} {shape_text(self._values[tensor].shape)}"
+        return clip(self._wiring.given_name(tensor) or meta_text(self._values[tensor]).removesuffix(" grad"), 28)
 
     def _carrying(self, wires: list[Wire]) -> tuple[int, str, EdgeKind]:
         """The tensor, label and kind of an edge."""

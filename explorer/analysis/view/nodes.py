@@ -82,6 +82,8 @@ class Nodes:
             if (first := next(returned, None)) is not None:
                 return first
         last = self._tree.boxes[box.end - 1]
+        if box.phase == "forward" and last.phase in ("backward", "optimizer"):  # a whole training step
+            return None
         return last.value if last.op is None else next(iter(graph.ops[last.op].outputs), None)
 
     def _gradient(self, box: Box, result: Value) -> Literal["flows", "cut", "none"]:

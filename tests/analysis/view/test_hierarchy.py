@@ -94,6 +94,11 @@ def test_an_unrolled_loop_is_one_box():
     assert view.node("model.cell#300").ops == view.node("model.cell").ops
 
 
+def test_a_module_that_is_called_again_keeps_the_number_in_its_name():
+    view = view_of(Of(lambda m, x: m.fc1(m.fc1(m.fc1(m.fc1(x)))), fc1=nn.Linear(8, 8)))
+    assert [box.label for box in view.tree.boxes if box.kind == "repeat"] == [f"fc1 {TIMES}4"]
+
+
 def test_training_iterations_fold_from_the_top_of_the_loop():
     model, batches = Block(), [torch.randn(5, 8) for _ in range(12)]
     optimizer = torch.optim.AdamW(model.parameters())
@@ -108,6 +113,7 @@ def test_training_iterations_fold_from_the_top_of_the_loop():
     # The first step also makes the optimizer's state.
     assert labels(view) == ["12 inputs", *body, f"training step {TIMES}11"]
     assert labels(view, view.level(view.level("").nodes[-1].key).nodes[4].key) == body
+    assert view.result(view.level("").nodes[-1].key) is None
 
 
 def test_epochs_over_a_loader_open_on_the_model():
