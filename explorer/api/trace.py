@@ -240,7 +240,7 @@ def _tabs(graph: Graph, live: Live | None) -> dict[str, Callable[[], "pd.DataFra
         "buffers": lambda: trace.states(graph, "buffer"),
         "captures": lambda: trace.captures(graph, live.statuses() if live else None),
         "exclusions": lambda: gradients.exclusions(graph),
-        "checkpoint_savings": lambda: gradients.checkpoint_savings(graph),
+        **({"checkpoint_savings": lambda: gradients.checkpoint_savings(graph)} if graph.saves else {}),
         "memory": lambda: gradients.memory(graph),
     }
 

@@ -96,7 +96,17 @@ class Inspector:
             f"as {wire.argument}" if wire.argument and wire.target is box else "",
             "" if wire.kind == "data" else wire.kind,
         )
-        return self._tensor(wire.tensor, links=links, note=", ".join(note for note in notes if note))
+        return self._tensor(wire.tensor, self._far_name(box, wire.tensor), links, ", ".join(filter(None, notes)))
+
+    def _far_name(self, box: Box, tensor: int) -> str | None:
+        """Tells apart the nameless tensors that submodules made, such as the entries of a cache."""
+        maker = self._wiring.makers[tensor]
+        if maker is None or maker.phase != "forward" or self._wiring.given_name(tensor):
+            return None
+        own, made_in = self._tree.module_of(box), self._tree.module_of(maker)
+        if not (own and made_in and made_in.startswith(f"{own}.")):
+            return None
+        return f"{self._wiring.name(tensor)} in {made_in.removeprefix(f'{own}.')}"
 
     def _outputs(self, box: Box, ops: list[int]) -> list[int]:
         """What a box returned, what is read beyond it or left in a variable, or failing those its last result."""
@@ -124,7 +134,7 @@ class Inspector:
                 links[_seen_from(box, wire.target)] = None
                 if len(links) == _MAX_LINKS:
                     break
-        return self._tensor(tensor, links=tuple(map(_link, links)))
+        return self._tensor(tensor, self._far_name(box, tensor), tuple(map(_link, links)))
 
     def _state_row(self, index: int) -> Tensor:
         if index not in self._state_rows:

@@ -98,8 +98,8 @@ class Edges:
                 if arrives and (fan_out[tensor] <= most or tensor not in drawn):
                     drawn.add(tensor)
                     edges.append(self._line(source, target, wire))
-                else:
-                    tagged.append(wire)
+                elif source is not None or target.kind != "group" or self._wiring.given_name(tensor):
+                    tagged.append(wire)  # A loop's pass leaves the nameless ones to the boxes that read them.
             edges += self._tags(source, target, tagged)
         return edges
 

@@ -143,6 +143,7 @@ def test_generation_opens_on_one_pass_that_begins_with_the_model_and_shows_its_c
     assert names.index("model") < names.index("torch.argmax") and not any(name.startswith("self.") for name in names)
     cached = [len(prompt), config.num_key_value_heads, prompt.shape[1], config.head_dim]
     assert f"{2 * config.num_hidden_layers} {TIMES} {cached}" in [edge.tag for edge in first.edges]
+    assert "torch.cat in model.layers.1.self_attn" in [tensor.name for tensor in view.details("model#2").inputs]
 
 
 def test_the_first_view_opens_the_part_that_does_the_work_though_another_has_more_operators():
