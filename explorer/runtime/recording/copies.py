@@ -1,5 +1,7 @@
 """Copies of tensors, within a budget."""
 
+import contextlib
+
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -7,8 +9,11 @@ from explorer.runtime.recording.arguments import PLAIN_TENSORS
 from explorer.runtime.sizes import is_released, nbytes, span_of
 
 MIB = 2**20
-# Hides our own operators from the user's modes, which may count them, cache them or build a graph from them.
-unseen = _disable_current_modes
+
+
+def unseen() -> contextlib.AbstractContextManager[object]:
+    """Hides our own operators from the user's modes, which may count them, cache them or build a graph from them."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
 
 
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:

@@ -220,7 +220,7 @@ class Recorder(TorchDispatchMode):
             event.more().internal = True
         if running is not None:
             event.running = self.nodes.running(running)
-            if event.running[1] == autograd.ACCUMULATE:
+            if event.running[1] == autograd.ACCUMULATE and mark.code.kind == "engine":  # else it is a hook's work
                 event.more().accumulates = self.use(running.variable, mark)
         if operator.special:
             _note_special(event, operator.bind(args, kwargs), tensors)

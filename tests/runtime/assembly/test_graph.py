@@ -453,6 +453,17 @@ def test_a_grad_scalers_step_is_one_call(loss_scale):
     assert trace.summary().count("scaler.step") == 1
 
 
+def test_a_step_inside_backward_is_no_gradient():
+    model = nn.Linear(2, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with explorer.trace(keep="*") as trace:
+        model(torch.ones(2)).backward()
+    row = check(trace).parameters().iloc[0]
+    assert torch.equal(trace.value(row.gradient)(), model.weight.grad)
+    assert torch.equal(trace.value(row.updated)(), model.weight)
+
+
 def test_loops_and_transforms_go_by_the_users_words():
     loader = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2)
     with explorer.trace() as trace:
