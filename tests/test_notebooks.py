@@ -55,8 +55,8 @@ CLAIMS = {
         assert "recompute" in set(lean.ops()["phase"])
         gelu = operands[operands["op"] == "aten.gelu.default"]
         assert dict(zip(gelu["side"], gelu["needed"])) == {"input": True, "output": False}
-        large = savings[savings["bytes_freed"] > plain.saved_bytes / 10]
-        assert set(large["bytes_per_flop"].nlargest(4).index) == set(chosen.index)
+        assert list(groups.index[:2]) == ["model.blocks.*", "model.blocks.*.mlp"]
+        assert 0.45 < groups["group_share_freed"].iloc[1] < 0.6 and groups["flops_added"].iloc[:2].diff().iloc[1] < 0
     """,
     "shapes-70b": """
         assert weights["numel"].sum() == sum(p.numel() for p in model.parameters()) == 70_553_706_496

@@ -1,11 +1,17 @@
 """What wrapping a module in `torch.utils.checkpoint.checkpoint` would save, and cost."""
 
+import re
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from explorer.analysis.memory import Hold, saved_memory, state_storages
+from explorer.analysis.modules import known_flops
 from explorer.analysis.saves import held
 from explorer.graph.model import Graph
+
+_INDEX = re.compile(r"(?<=[.\[])\d+(?=[.\]]|$)")
 
 
 class Saving(NamedTuple):
@@ -13,83 +19,154 @@ class Saving(NamedTuple):
 
     module: str
     type: str
-    bytes_freed: int | None
-    flops_added: int | None  # with `use_reentrant=False`, which stops once backward has all that it needs
-    flops_added_reentrant: int | None
+    group: str  # the same module in every block: `model.h.*.mlp`
+    group_share_freed: float | None = None  # of the peak, if all of them are checkpointed; net of recomputation
+    bytes_freed: int | None = None
+    flops_added: int | None = None  # with `use_reentrant=False`, which stops once backward has all that it needs
+    flops_added_reentrant: int | None = None
 
 
 def checkpoint_savings(graph: Graph) -> list[Saving]:
-    """A prediction for each module that was called, in order of first call."""
-    around = _module_calls_around(graph)
-    types: dict[str, str] = {}
-    for index, call in enumerate(graph.calls):
-        if index in around[index][-1:] and call.module is not None:
-            types.setdefault(call.module, call.name)
+    """A prediction for each module that was called: the group that frees most first, and otherwise as they ran."""
+    calls = _ModuleCalls(graph)
+    groups = _groups(calls.types)
     memory = saved_memory(graph)
     if memory.peak is None:
-        return [Saving(module, name, None, None, None) for module, name in types.items()]
-    freed = _bytes_freed(graph, memory.holds, around)
-    early, whole = _flops_added(graph, around)
-    unsure = {graph.calls[call].module for op in memory.unknown for call in around[graph.ops[op].call]}
-    return [
-        Saving(module, name, None if module in unsure else freed[module], early.get(module, 0), whole.get(module, 0))
-        for module, name in types.items()
+        return [Saving(module, name, groups[module]) for module, name in calls.types.items()]
+    freed: Counter[str] = Counter()
+    for call, change in _changes(calls, memory.holds, calls.modules.__getitem__).items():
+        freed[calls.modules[call]] += change.dropped - change.added
+    shares = {
+        group: 1 - peak / memory.peak for group, peak in _peaks(calls, memory.holds, groups).items() if memory.peak
+    }
+    early, whole = _run_again(calls)
+    unsure = {calls.modules[call] for op in memory.unknown for call in calls.around[graph.ops[op].call]}
+    unsure_groups = {groups[module] for module in unsure}
+    rows = [
+        Saving(
+            module,
+            name,
+            groups[module],
+            None if groups[module] in unsure_groups else shares.get(groups[module], 0),
+            None if module in unsure else freed[module],
+            known_flops(graph, early[module]),
+            known_flops(graph, whole[module]),
+        )
+        for module, name in calls.types.items()
     ]
+    first = {group: position for position, group in reversed(list(enumerate(groups.values())))}
+    return sorted(rows, key=lambda row: (-(row.group_share_freed or 0), first[row.group]))
 
 
-def _module_calls_around(graph: Graph) -> list[tuple[int, ...]]:
-    """For each call, the forward module calls that it is or is in, outermost first, and each module once."""
-    around: list[tuple[int, ...]] = []
-    for index, call in enumerate(graph.calls):
-        outer = () if call.parent is None else around[call.parent]
-        new = call.kind == "module" and call.phase == "forward"
-        new = new and all(graph.calls[other].module != call.module for other in outer)
-        around.append((*outer, index) if new else outer)
-    return around
+@dataclass
+class _Change:
+    """The bytes that a checkpoint around one call stops saving, and those of inputs that only it would keep."""
+
+    dropped: int = 0
+    added: int = 0
 
 
-def _bytes_freed(graph: Graph, holds: tuple[Hold, ...], around: list[tuple[int, ...]]) -> Counter[str | None]:
-    """A checkpoint drops what only the module holds, and holds the module's inputs instead."""
-    sizes: dict[int, int] = {}
-    owners: dict[int, set[str | None]] = {}
+class _ModuleCalls:
+    """The forward calls of modules, without those that a module makes of itself."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.modules: dict[int, str] = {}  # by call
+        self.types: dict[str, str] = {}  # by module
+        self.around: list[tuple[int, ...]] = []  # for any call, those of them that it is or is in
+        for index, call in enumerate(graph.calls):
+            outer = () if call.parent is None else self.around[call.parent]
+            is_module = call.kind == "module" and call.phase == "forward"
+            if is_module and call.module is not None and call.module not in map(self.modules.get, outer):
+                self.modules[index] = call.module
+                self.types.setdefault(call.module, call.name)
+                outer = (*outer, index)
+            self.around.append(outer)
+
+    def holding(self, op: int, call: int | None) -> tuple[int, ...]:
+        """Those around what holds a save: the Function or checkpoint `call`, or else the operator."""
+        return self.around[self.graph.ops[op].call if call is None else call]
+
+
+def _groups(types: dict[str, str]) -> dict[str, str]:
+    """Each path with `*` for its positions in containers whose members are all of one class."""
+    classes: defaultdict[str, set[str]] = defaultdict(set)
+    for module, name in types.items():
+        for index in _INDEX.finditer(module):
+            if module[index.end() :] in ("", "]"):
+                classes[module[: index.start()]].add(name)
+
+    def starred(index: re.Match[str]) -> str:
+        return "*" if len(classes[index.string[: index.start()]]) <= 1 else index[0]
+
+    return {module: _INDEX.sub(starred, module) for module in types}
+
+
+def _changes(calls: _ModuleCalls, holds: tuple[Hold, ...], label: Callable[[int], str]) -> dict[int, _Change]:
+    """What changes for each call that saves anything, in running order, if all those with its label are checkpointed.
+
+    Checkpoints drop what only they hold, and keep their inputs instead. A storage counts for the first that meets it.
+    """
+    graph = calls.graph
+    owners: dict[int, dict[str, int]] = {}  # for each storage, the labels that cover all its holders, with a call
     active: set[int] = set()
     for hold in holds:
-        calls = around[graph.ops[hold.op].call if hold.call is None else hold.call]
-        active.update(calls)
-        modules = {graph.calls[call].module for call in calls}
-        owners[hold.storage] = owners.get(hold.storage, modules) & modules
-        sizes[hold.storage] = hold.nbytes
-    freed: Counter[str | None] = Counter()
-    for storage, modules in owners.items():
-        for module in modules:
-            freed[module] += sizes[storage]
-
-    inputs: defaultdict[str | None, set[int | None]] = defaultdict(set)
-    for call in map(graph.calls.__getitem__, active):
-        inputs[call.module] |= {graph.values[value].storage for value in call.inputs if value is not None}
+        active.update(around := calls.holding(hold.op, hold.call))
+        here = {label(call): call for call in around}
+        owners[hold.storage] = {name: call for name, call in owners.get(hold.storage, here).items() if name in here}
+    changes = {call: _Change() for call in sorted(active)}
+    for storage, nbytes in {hold.storage: hold.nbytes for hold in holds}.items():
+        for call in owners[storage].values():
+            changes[call].dropped += nbytes
     states = state_storages(graph)
-    for module, storages in inputs.items():
-        for kept in storages - states:
-            if kept is not None and (kept not in owners or module in owners[kept]):
-                freed[module] -= graph.storages[kept].nbytes or 0
-    return freed
+    met: set[tuple[str, int]] = set()
+    for call, change in changes.items():
+        name = label(call)
+        for taken in (graph.values[value].storage for value in graph.calls[call].inputs if value is not None):
+            if taken is None or taken in states or (name, taken) in met:
+                continue
+            met.add((name, taken))
+            if owners.get(taken, {}).get(name) == call:
+                change.dropped -= graph.storages[taken].nbytes or 0
+            elif taken not in owners or name in owners[taken]:
+                change.added += graph.storages[taken].nbytes or 0
+    return changes
 
 
-def _flops_added(graph: Graph, around: list[tuple[int, ...]]) -> tuple[dict[str | None, int | None], ...]:
-    """The FLOPs up to each call's last save, and of the whole call. An operator saves its inputs before it runs."""
+def _peaks(calls: _ModuleCalls, holds: tuple[Hold, ...], groups: dict[str, str]) -> dict[str, int]:
+    """The most that is saved at once with a group checkpointed: after forward, or while one call is recomputed.
+
+    That call then holds all its saves again, and backward has let go of whatever was saved after it.
+    """
+    saved, seen = 0, set()
+    saved_by_end: dict[int, int] = {}  # of each call
+    for hold in holds:
+        saved += 0 if hold.storage in seen else hold.nbytes
+        seen.add(hold.storage)
+        saved_by_end |= dict.fromkeys(calls.holding(hold.op, hold.call), saved)
+    freed: Counter[str] = Counter()  # by the group's calls so far
+    peaks: dict[str, int] = {}
+    for call, change in _changes(calls, holds, lambda call: groups[calls.modules[call]]).items():
+        group = groups[calls.modules[call]]
+        peaks[group] = max(peaks.get(group, 0), saved_by_end[call] + change.added - freed[group])
+        freed[group] += change.dropped - change.added
+    return {group: max(peak, saved - freed[group]) for group, peak in peaks.items()}
+
+
+def _run_again(calls: _ModuleCalls) -> tuple[defaultdict[str, list[int]], ...]:
+    """Each module's operators up to a call's last save, and all of them. Inputs are saved before an operator runs."""
+    graph = calls.graph
     stops: dict[int, int] = {}
     for save in held(graph).saves:
-        op = graph.ops[save.op]
-        stop = save.op + (save.call is not None or save.value in op.outputs)
-        for call in around[op.call if save.call is None else save.call]:
+        stop = save.op + (save.call is not None or save.value in graph.ops[save.op].outputs)
+        for call in calls.holding(save.op, save.call):
             stops[call] = max(stop, stops.get(call, 0))
-    early: dict[str | None, int | None] = {}
-    whole: dict[str | None, int | None] = {}
+    early: defaultdict[str, list[int]] = defaultdict(list)
+    whole: defaultdict[str, list[int]] = defaultdict(list)
     for index, op in enumerate(graph.ops):
-        for call in around[op.call] if op.phase == "forward" else ():
-            for totals, runs in ((early, index < stops.get(call, 0)), (whole, call in stops)):
-                module = graph.calls[call].module
-                if runs:
-                    total = totals.get(module)
-                    totals[module] = total if op.flops is None else (total or 0) + op.flops
+        for call in calls.around[op.call] if op.phase == "forward" else ():
+            if call in stops:
+                whole[calls.modules[call]].append(index)
+                if index < stops[call]:
+                    early[calls.modules[call]].append(index)
     return early, whole

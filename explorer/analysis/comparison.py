@@ -1,10 +1,13 @@
 """What differs between two aligned traces."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from explorer.analysis.alignment import align, with_folds
+from explorer.analysis.memory import state_storages
+from explorer.analysis.saves import held
 from explorer.analysis.view import View
 from explorer.analysis.view.box import FOLDS, Box
 from explorer.analysis.view.wiring import user_level
@@ -13,7 +16,6 @@ from explorer.graph.meta import shape_text
 from explorer.graph.model import Graph, Phase, Shape, Stats, Value
 from explorer.graph.view import Change, Difference, Mark
 
-_TIME = "time "
 # Timings never repeat, so only a large change in a call that matters is one.
 _TIME_FACTOR = 2
 _TIME_SHARE = 0.05
@@ -105,7 +107,7 @@ class Diff:
         groups: dict[object, list[Row]] = {}
         for row in rows:
             found = row.difference
-            if row.phase == "forward" or found.change != "changed" or _TIME in found.note:
+            if row.phase == "forward" or found.change != "changed" or self._time_differs(row.left, row.right):
                 groups[len(groups)] = [row]
             else:
                 groups.setdefault(self._sides[0].phase_start(found.left or ""), []).append(row)
@@ -129,13 +131,17 @@ class Diff:
             yield f"parameters {left.parameters:,} to {right.parameters:,}"
         if left.saved_bytes is not None and right.saved_bytes is not None and left.saved_bytes != right.saved_bytes:
             yield f"saved {bytes_text(left.saved_bytes)} to {bytes_text(right.saved_bytes)}"
-        if left.seconds is not None and right.seconds is not None:
-            short, long = sorted((left.seconds, right.seconds))
-            total = max(view.overview().root.seconds or 0 for view in self.views)
-            if long > _TIME_FACTOR * short and long - short > max(_TIME_SHARE * total, _LEAST_SECONDS):
-                yield f"{_TIME}{seconds_text(left.seconds)} to {seconds_text(right.seconds)}"
+        if self._time_differs(left, right):
+            yield f"time {seconds_text(left.seconds or 0)} to {seconds_text(right.seconds or 0)}"
         if left.operators != right.operators and left.type == right.type:
             yield f"operators {_listed(left.operators, right.operators)} to {_listed(right.operators, left.operators)}"
+
+    def _time_differs(self, left: Facts, right: Facts) -> bool:
+        if left.seconds is None or right.seconds is None:
+            return False
+        short, long = sorted((left.seconds, right.seconds))
+        total = max(view.overview().root.seconds or 0 for view in self.views)
+        return long > _TIME_FACTOR * short and long - short > max(_TIME_SHARE * total, _LEAST_SECONDS)
 
     def _diverge(self, rtol: float) -> Difference | None:
         leaves = [(one, other) for one, other in self._pairs if one and other and not (one.children and other.children)]
@@ -207,8 +213,8 @@ def _is_one_call(box: Box) -> bool:
 
 def _saved_by_op(graph: Graph) -> dict[int, dict[int, int]]:
     saved: dict[int, dict[int, int]] = {}
-    of_state = {graph.values[tensor].storage for state in graph.states for tensor in state.values}
-    for save in graph.saves:
+    of_state = state_storages(graph)
+    for save in held(graph).saves:
         storage = graph.values[save.value].storage
         if storage is not None and storage not in of_state:
             saved.setdefault(save.op, {})[storage] = graph.storages[storage].nbytes or 0
@@ -222,7 +228,8 @@ def _without_echoes(rows: list[Row]) -> list[Row]:
 
 
 def _listed(operators: tuple[str, ...], others: tuple[str, ...]) -> str:
-    own = [name for name in dict.fromkeys(operators) if operators.count(name) > others.count(name)]
+    """How many there are, and a few that the other side has fewer of."""
+    own = list(Counter(operators) - Counter(others))
     return f"{len(operators)}" + (f" (with {', '.join(own[:3])})" if own else "")
 
 

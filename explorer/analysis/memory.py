@@ -41,14 +41,14 @@ class Moment(NamedTuple):
     parameters: int
     gradients: int
     optimizer_state: int
-    saved: int
+    saved: int  # with what a checkpoint has recomputed
 
 
 def saved_memory(graph: Graph) -> SavedMemory:
     """The peak size of the distinct storages held for backward, parameters and buffers left out."""
     if not was_run(graph):
         return SavedMemory(None, {})
-    holds, unknown = _holds(graph)
+    holds, unknown = _holds(graph, recomputed=False)
     if not holds:
         return SavedMemory(0, {}, unknown=unknown)
     course = _course(_spans(holds), len(graph.ops))
@@ -74,7 +74,7 @@ def timeline(graph: Graph, rows: int = 400) -> list[Moment]:
     loose = _course(_lifetimes(graph, "parameter", known), count)
     gradients = _course(_lifetimes(graph, "gradient", known), count)
     optimizer = _course(_lifetimes(graph, "optimizer_state", known), count)
-    saved = _course(_spans(_holds(graph)[0]), count)
+    saved = _course(_spans(_holds(graph, recomputed=True)[0]), count)
     totals = [sum(amounts) for amounts in zip(loose, gradients, optimizer, saved, strict=True)]
     chosen: Iterable[int] = range(count)
     if count > rows:
@@ -94,7 +94,8 @@ def state_storages(graph: Graph) -> set[int | None]:
     return {value.storage for value in graph.values if value.role in ("parameter", "buffer")}
 
 
-def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
+def _holds(graph: Graph, *, recomputed: bool) -> tuple[list[Hold], tuple[int, ...]]:
+    """The holds in running order, with or without a checkpoint's `recomputed` ones, and the unknown operators."""
     saves, unknown = held(graph)
     if not saves:
         return [], unknown
@@ -103,7 +104,7 @@ def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
     holds, unsized = [], []
     call_deaths: dict[int, int] = {}
     for save in saves:
-        if ops[save.op].phase == "recompute":
+        if ops[save.op].phase == "recompute" and not recomputed:
             continue
         value = values[save.value]
         # A sparse tensor has no storage, so it stands for itself.

@@ -3,11 +3,14 @@
 import difflib
 import numbers
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 from explorer.analysis.memory import saved_memory
 from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
 from explorer.graph.model import Graph, Shape
+
+_Option = TypeVar("_Option")
 
 
 class ModuleCall(NamedTuple):
@@ -15,62 +18,63 @@ class ModuleCall(NamedTuple):
 
     module: str | None
     type: str
-    method: str
-    depth: int
-    input_shapes: tuple[Shape | None, ...]
-    output_shapes: tuple[Shape | None, ...]
     parameters: int
     ops: int
     flops: int | None
     saved_bytes: int | None
     own_saved_bytes: int | None
     seconds: float | None
+    input_shapes: tuple[Shape | None, ...]
+    output_shapes: tuple[Shape | None, ...]
+    method: str
+    depth: int
 
 
-def _add(total: Any, amount: Any) -> Any:
-    return total if amount is None else amount if total is None else total + amount
+def known_flops(graph: Graph, ops: Sequence[int]) -> int | None:
+    """The sum of the FLOPs that are known; None, not 0, where all the work lacks a formula."""
+    flops = [graph.ops[op].flops for op in ops]
+    return sum(filter(None, flops)) or (None if None in flops else 0)
 
 
 def module_calls(graph: Graph) -> list[ModuleCall]:
     """The forward calls of modules, in the order they began."""
-    calls, memory = graph.calls, saved_memory(graph)
-    nearest: list[int | None] = []  # the module call at or around each call
-    depths: list[int] = []
-    for index, call in enumerate(calls):
-        around = None if call.parent is None else nearest[call.parent]
-        nearest.append(index if call.kind == "module" else around)
-        depths.append(0 if around is None else depths[around] + 1)
-    totals: list[list[Any]] = [[0, None, 0, None] for _ in calls]  # operators, FLOPs, saved bytes, seconds
-    own: Counter[int | None] = Counter()
+    around: list[tuple[int, ...]] = []  # for each call, the module calls of its forward pass that it is or is in
+    inside: dict[int, list[int]] = {}  # the operators of each module call
+    for index, call in enumerate(graph.calls):
+        outer = () if call.parent is None or call.phase != "forward" else around[call.parent]
+        if call.kind == "module" and call.phase == "forward":
+            outer, inside[index] = (*outer, index), []
+        around.append(outer)
     for index, op in enumerate(graph.ops):
-        saved = memory.by_op.get(index, 0)
-        own[nearest[op.call]] += saved
-        totals[op.call] = list(map(_add, totals[op.call], (1, op.flops or None, saved, op.seconds)))
-    counted = [True] * len(calls)  # no operator inside has unknown FLOPs
-    for op in graph.ops:
-        counted[op.call] = counted[op.call] and op.flops is not None
-    for index in range(len(calls) - 1, 0, -1):
-        parent = calls[index].parent or 0
-        if calls[index].phase == "forward":
-            totals[parent] = list(map(_add, totals[parent], totals[index]))
-            counted[parent] = counted[parent] and counted[index]
-    sizes = _parameters_by_module(graph)
+        for module_call in around[op.call]:
+            inside[module_call].append(index)
+    memory, sizes = saved_memory(graph), _parameters_by_module(graph)
+
+    def saved(ops: Iterable[int]) -> int | None:
+        return None if memory.peak is None else sum(memory.by_op.get(op, 0) for op in ops)
 
     def shapes(values: tuple[int | None, ...]) -> tuple[Shape | None, ...]:
         return tuple(None if value is None else graph.values[value].shape for value in values)
 
-    rows, measured = [], memory.peak is not None
-    for index, call in enumerate(calls):
-        if call.kind == "module" and call.phase == "forward":
-            count, flops, saved, seconds = totals[index]
-            rows.append(
-                ModuleCall(
-                    call.module, call.name, call.method or "forward", depths[index], shapes(call.inputs),
-                    shapes(call.outputs), sizes[call.module], count, 0 if flops is None and counted[index] else flops,
-                    saved if measured else None, own[index] if measured else None, seconds,
-                )
-            )  # fmt: skip
-    return rows
+    def row(index: int, ops: list[int]) -> ModuleCall:
+        call = graph.calls[index]
+        times = [seconds for op in ops if (seconds := graph.ops[op].seconds) is not None]
+        return ModuleCall(
+            module=call.module,
+            type=call.name,
+            parameters=sizes[call.module],
+            ops=len(ops),
+            flops=known_flops(graph, ops),
+            saved_bytes=saved(ops),
+            own_saved_bytes=saved(op for op in ops if around[graph.ops[op].call][-1] == index),
+            seconds=sum(times) if times else None,
+            input_shapes=shapes(call.inputs),
+            output_shapes=shapes(call.outputs),
+            method=call.method or "forward",
+            depth=len(around[index]) - 1,
+        )
+
+    return [row(index, ops) for index, ops in inside.items()]
 
 
 def _parameters_by_module(graph: Graph) -> Counter[str | None]:
@@ -94,7 +98,10 @@ def find_value(graph: Graph, key: object, call: int | None, output: int | None) 
     variables = dict(graph.variables)
     if isinstance(key, str) and calls and (key not in variables or call is not None or output is not None):
         outputs = _choose(calls, call, "call", f"`{key}` ran {len(calls)} times").outputs
-        return _choose(outputs, output, "output", f"`{key}` returned {len(outputs)} tensors")  # type: ignore[no-any-return]
+        chosen = _choose(outputs, output, "output", f"`{key}` returned {len(outputs)} tensors")
+        if chosen is None:
+            raise ExplorerValueError(f"That output of `{key}` is no tensor that the trace saw.")
+        return chosen
     if call is not None:
         raise ExplorerValueError(f"call= chooses among a module's calls, and {key!r} is no module that ran.")
     if not isinstance(key, str):
@@ -107,20 +114,24 @@ def find_value(graph: Graph, key: object, call: int | None, output: int | None) 
         found = [index for index, value in enumerate(graph.values) if value.name == key]
         found = found[-1:] if found and graph.values[found[0]].role == "gradient" else found[:1]
     if not found:
-        known = {*variables, *(each.module for each in graph.calls), *(capture.name for capture in graph.captures)}
-        close = difflib.get_close_matches(str(key), [name for name in known if name], 3)
-        hint = f" Did you mean {' or '.join(f'`{name}`' for name in close)}?" if close else ""
-        if graph.is_truncated:
-            raise ExplorerValueError(f"`{key}` was not met before recording stopped at max_ops.{hint}")
-        raise ExplorerValueError(f"`{key}` is no variable that the traced code assigned, and no module that ran.{hint}")
-    return _choose(found, output, "output", f"`{key}` holds {len(found)} tensors")  # type: ignore[no-any-return]
+        raise ExplorerValueError(_not_found(graph, str(key)))
+    return _choose(found, output, "output", f"`{key}` holds {len(found)} tensors")
 
 
-def _choose(options: Any, choice: int | None, keyword: str, fact: str) -> Any:
+def _not_found(graph: Graph, key: str) -> str:
+    known = {*dict(graph.variables), *(call.module for call in graph.calls), *(each.name for each in graph.captures)}
+    close = difflib.get_close_matches(key, [name for name in known if name], 3)
+    hint = f" Did you mean {' or '.join(f'`{name}`' for name in close)}?" if close else ""
+    if graph.is_truncated:
+        return f"`{key}` was not met before recording stopped at max_ops.{hint}"
+    return f"`{key}` is no variable that the traced code assigned, and no module that ran.{hint}"
+
+
+def _choose(options: Sequence[_Option], choice: int | None, keyword: str, fact: str) -> _Option:
     if not options:
         raise ExplorerValueError(f"{fact}.")
     if choice is None and len(options) == 1:
         return options[0]
     if not isinstance(choice, numbers.Integral) or not -len(options) <= choice < len(options):
         raise ExplorerValueError(f"{fact}. Choose with {keyword}=, from 0 to {len(options) - 1}.")
-    return options[choice]
+    return options[int(choice)]

@@ -10,30 +10,32 @@ from explorer.analysis.findings import findings as all_findings
 from explorer.analysis.memory import timeline
 from explorer.graph.model import Graph, Rule
 from explorer.tables.frame import frame
+from explorer.tables.trace import file_and_line
 
 
 def exclusions(graph: Graph) -> pd.DataFrame:
     """A row for each operand of each differentiable operator or Function call."""
     columns = {
-        "op_id": "Int64",
-        "op": "string",
-        "side": "string",
-        "index": "Int64",
-        "argument": "string",
-        "tensor": "Int64",
-        "needed": "boolean",
-        "saved": "boolean",
-        "nbytes": "Int64",
-        "reason": "string",
-        "module": "string",
-    }
-    return frame(columns, ((*row[:-1], graph.calls[graph.ops[row.op].call].module) for row in operands(graph)))
+        "op_id": "Int64", "op": "string", "module": "string", "side": "string", "index": "Int64", "argument": "string",
+        "tensor": "Int64", "needed": "boolean", "saved": "boolean", "nbytes": "Int64", "reason": "string",
+    }  # fmt: skip
+    rows = (
+        (
+            row.op, row.name, graph.calls[graph.ops[row.op].call].module, row.side, row.index, row.argument,
+            row.value, row.needed, row.saved, row.nbytes, row.reason,
+        )
+        for row in operands(graph)
+    )  # fmt: skip
+    return frame(columns, rows)
 
 
 def checkpoint_savings(graph: Graph) -> pd.DataFrame:
     """A row for each module, with what checkpointing it would save and cost."""
-    amounts = dict.fromkeys(["bytes_freed", "flops_added", "flops_added_reentrant"], "Int64")
-    return frame({"module": "string", "type": "string", **amounts}, checkpoints.checkpoint_savings(graph))
+    columns = {
+        "module": "string", "type": "string", "group": "string", "group_share_freed": "Float64",
+        "bytes_freed": "Int64", "flops_added": "Int64", "flops_added_reentrant": "Int64",
+    }  # fmt: skip
+    return frame(columns, checkpoints.checkpoint_savings(graph))
 
 
 def memory(graph: Graph) -> pd.DataFrame:
@@ -46,10 +48,13 @@ def findings(graph: Graph) -> pd.DataFrame:
     """A row for each problem, worst first."""
     columns = dict.fromkeys(["kind", "severity", "subject", "cause"], "string")
     columns |= {"op_id": "Int64", "module": "string", "file": "string", "line": "Int64", "message": "string"}
-    rows = []
-    for item in all_findings(graph):
-        place = (None, None) if item.site is None else (graph.sites[item.site].file, graph.sites[item.site].line)
-        rows.append((item.kind, item.severity, item.subject, item.cause, item.op, item.module, *place, item.message))
+    rows = (
+        (
+            item.kind, item.severity, item.subject, item.cause, item.op, item.module,
+            *file_and_line(graph, item.site), item.message,
+        )
+        for item in all_findings(graph)
+    )  # fmt: skip
     return frame(columns, rows)
 
 

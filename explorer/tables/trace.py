@@ -2,23 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
 from explorer.analysis.modules import module_calls
 from explorer.graph.flow import enclosing_calls, uses
-from explorer.graph.model import Graph, Site, State, Stats, Status
+from explorer.graph.model import Graph, State, Status, Value
 from explorer.tables.frame import frame
 
 _META = {"shape": "object", "dtype": "string", "stop_gradient": "boolean", "device": "string", "nbytes": "Int64"}
-_STATS = {name: "Int64" if name.endswith("s") else "Float64" for name in Stats.__struct_fields__}
+_STATS = dict.fromkeys(("min", "max", "mean", "std"), "Float64") | dict.fromkeys(("nans", "infs", "zeros"), "Int64")
 _NO_STATS = (None,) * len(_STATS)
 
 
-def _position(graph: Graph, site: int | None) -> tuple[str | None, int | None]:
-    found: Site | None = None if site is None else graph.sites[site]
-    return (found.file, found.line) if found else (None, None)
+def file_and_line(graph: Graph, site: int | None) -> tuple[str | None, int | None]:
+    """The two cells for a place in the source."""
+    return (None, None) if site is None else (graph.sites[site].file, graph.sites[site].line)
 
 
 def ops(graph: Graph) -> pd.DataFrame:
@@ -35,8 +34,8 @@ def ops(graph: Graph) -> pd.DataFrame:
             names[index] = next((above.name for above in around if above.kind == "call"), call.name)
     rows = (
         (
-            op.name, names[op.call], op.phase, graph.calls[op.call].module, *_position(graph, op.site), op.inputs,
-            op.outputs, op.forward_op, op.flops, op.seconds, *_position(graph, op.user_site), op.node,
+            op.name, names[op.call], op.phase, graph.calls[op.call].module, *file_and_line(graph, op.site), op.inputs,
+            op.outputs, op.forward_op, op.flops, op.seconds, *file_and_line(graph, op.user_site), op.node,
             ", ".join(map("=".join, op.attributes)),
         )
         for op in graph.ops
@@ -62,7 +61,7 @@ def tensors(graph: Graph) -> pd.DataFrame:
     return frame(columns, rows, index="id")
 
 
-def _meta(record: Any) -> tuple[Any, ...]:
+def _meta(record: Value | State) -> tuple[object, ...]:
     return record.shape, record.dtype, record.stop_gradient, record.device, record.nbytes
 
 
@@ -75,9 +74,9 @@ def edges(graph: Graph) -> pd.DataFrame:
 def modules(graph: Graph) -> pd.DataFrame:
     """A row per forward call of a module."""
     columns = {
-        "module": "string", "type": "string", "method": "string", "depth": "Int64", "input_shapes": "object",
-        "output_shapes": "object", "parameters": "Int64", "ops": "Int64", "flops": "Int64", "saved_bytes": "Int64",
-        "own_saved_bytes": "Int64", "seconds": "Float64",
+        "module": "string", "type": "string", "parameters": "Int64", "ops": "Int64", "flops": "Int64",
+        "saved_bytes": "Int64", "own_saved_bytes": "Int64", "seconds": "Float64", "input_shapes": "object",
+        "output_shapes": "object", "method": "string", "depth": "Int64",
     }  # fmt: skip
     return frame(columns, module_calls(graph))
 

@@ -1,4 +1,5 @@
 import contextlib
+from fnmatch import fnmatchcase
 
 import msgspec
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import explorer
 from explorer.analysis.checkpoints import checkpoint_savings
+from explorer.analysis.memory import timeline
 from tests.cases.memory import hooked_bytes, mlp
 from tests.cases.models import MODELS
 
@@ -80,7 +82,7 @@ def test_every_module_of_a_small_model_under_both_kinds():
     predicted = predictions(model, forward)
     saved, flops = measure(model, forward)
     assert predicted["4"].bytes_freed < 0  # the next layer keeps the ReLU's output anyway
-    assert predicted.pop("2")[2:] == (0, 0, 0)  # a checkpoint around what saves nothing is dropped at once
+    assert predicted.pop("2")[3:] == (0, 0, 0, 0)  # a checkpoint around what saves nothing is dropped at once
     for path, row in predicted.items():
         with checkpointed(model.get_submodule(path), reentrant=False):
             assert measure(model, forward) == (saved - row.bytes_freed, flops + (row.flops_added or 0)), path
@@ -88,9 +90,67 @@ def test_every_module_of_a_small_model_under_both_kinds():
             assert measure(model, forward)[1] == flops + (row.flops_added_reentrant or 0), path
 
 
+@pytest.mark.parametrize(
+    ("name", "best", "others"),
+    [
+        ("gpt2", "transformer.h.*", ["transformer.h.*.mlp", "transformer.h.*.mlp.act"]),
+        ("llama", "model.layers.*", ["model.layers.*.mlp"]),
+        ("resnet", "resnet.encoder.stages.*.layers.*", ["resnet.encoder.stages.*", "resnet.embedder"]),
+    ],
+)
+def test_a_groups_share_counts_what_backward_recomputes(name, best, others):
+    torch.manual_seed(0)
+    model, inputs = MODELS[name](use_cache=False, **({} if name == "resnet" else {"layers": 4}))
+    inputs.get("pixel_values", torch.ones(1)).requires_grad_()  # or a reentrant checkpoint of it would do nothing
+
+    def forward():
+        return model(**inputs).loss
+
+    def highest():  # the hooks see a reentrant checkpoint's recomputation
+        return hooked_bytes(model, lambda: forward().backward())
+
+    predicted = predictions(model, forward)
+    shares = {row.group.partition(".")[2]: row.group_share_freed for row in predicted.values()}
+    assert next(iter(shares)) == best
+    assert shares[""] == pytest.approx(0, abs=0.001)  # the whole model is all saved again at once
+    before = highest()
+    for group in (best, *others):
+        with contextlib.ExitStack() as stack:
+            for path, row in predicted.items():
+                if row.group == f"model.{group}":
+                    assert fnmatchcase(path, group)
+                    stack.enter_context(checkpointed(model.get_submodule(path), reentrant=True))
+            assert shares[group] == pytest.approx(1 - highest() / before, abs=0.01), group
+
+
+def test_only_members_of_one_class_make_a_group():
+    model = mlp(3)
+    groups = {row.group for row in predictions(model, lambda: model(torch.ones(2, 32)).sum()).values()}
+    assert groups == {"model", "model.*", "model.*.0", "model.*.1", "model.*.2"}
+
+
+def test_flops_without_a_formula_are_unknown_as_in_the_table_of_modules():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh(), nn.LayerNorm(4), nn.Flatten())
+    with explorer.trace() as trace:
+        model(torch.ones(2, 4)).sum().backward()
+    added = trace.checkpoint_savings().set_index("module")["flops_added_reentrant"].sort_index()
+    assert added.equals(trace.modules().set_index("module")["flops"])
+    assert added.isna().tolist() == [False, False, True, True, True, False]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_timeline_shows_what_is_recomputed(reentrant):
+    model, x = mlp(), torch.randn(8, 32, requires_grad=True)
+    with explorer.trace() as trace:
+        checkpoint(model, x, use_reentrant=reentrant).sum().backward()
+    assert trace.saved_bytes == x.nbytes
+    unseen = 0 if reentrant else 4 * x.nbytes  # the input of the last `Linear`, which is then not run again
+    assert max(row.saved for row in timeline(trace.graph)) == hooked_bytes(model, lambda: model(x)) - unseen
+
+
 def test_a_program_that_never_ran_has_unknown_savings():
     model = mlp(1)
     with explorer.trace() as trace:
         model(torch.randn(8, 32))
     rows = checkpoint_savings(msgspec.structs.replace(trace.graph, origin="export"))
-    assert [row[2:] for row in rows] == [(None, None, None)] * 5
+    assert [row[3:] for row in rows] == [(None, None, None, None)] * 5

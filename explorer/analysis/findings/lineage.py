@@ -8,6 +8,7 @@ from explorer.graph.flow import written_through_alias
 from explorer.graph.model import Call, Graph, Op, Phase, State
 
 _SHAPE_ONLY = re.compile(r"aten\.(?:(?:empty|zeros|ones|full|rand|randn|randint)_like|new_\w+|sym_\w+)\.")
+_CHOSEN = re.compile(r"backward\(.*\binputs\b")
 
 
 @functools.cache
@@ -113,7 +114,7 @@ class Lineage:
     def partial(self) -> bool:
         """Whether some backward pass was asked for chosen gradients only, and so passes parameters by."""
         return any(
-            "backward" not in call.name or (call.site is not None and "inputs" in self.graph.sites[call.site].text)
+            "backward" not in call.name or (call.site is not None and _CHOSEN.search(self.graph.sites[call.site].text))
             for call in self.starts
         )
 

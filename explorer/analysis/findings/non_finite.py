@@ -6,7 +6,7 @@ from typing import NamedTuple
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.lineage import Lineage, reads_data
 from explorer.graph.flow import enclosing_calls
-from explorer.graph.model import Finding, Graph, Op
+from explorer.graph.model import Call, Finding, Graph, Op
 
 _UNINITIALISED = ("aten.empty", "aten.new_empty", "aten.resize_")
 _SPELLED = ("inf", "-inf", "nan")
@@ -110,13 +110,15 @@ def _results(lineage: Lineage) -> Iterator[tuple[int, str, bool]]:
             yield state.gradient, f"the gradient of `{state.name}`", True
         if state.values and graph.values[state.values[-1]].producer is not None:
             yield state.values[-1], f"`{state.name}`", False
-    left = {value: f"`{name}`" for name, value in reversed(graph.variables)}
-    for call in graph.calls:
-        around = enclosing_calls(graph, call.parent)
-        if call.kind == "module" and all(graph.calls[outer].kind != "module" for outer in around):
-            left = {value: f"the output of `{call.module}`" for value in call.outputs if value is not None} | left
+    left = {
+        value: f"the output of `{call.module}`"
+        for call in reversed(_outermost_modules(graph))
+        for value in call.outputs
+        if value is not None
+    }
+    left |= {value: f"`{name}`" for name, value in reversed(graph.variables)}
     if not left and not lineage.backward:
-        left = dict.fromkeys(graph.ops[-1].outputs, "the result")
+        left = {value: "the result" for op in graph.ops[-1:] for value in op.outputs}
     # A variable that feeds a later one is a step on the way, where a `where` or a softmax may yet absorb the fault.
     floats = [value for value in left if "float" in (graph.values[value].dtype or "")]
     steps = lineage.ancestors([*floats, *lineage.losses])
@@ -127,6 +129,14 @@ def _results(lineage: Lineage) -> Iterator[tuple[int, str, bool]]:
             storage = graph.values[value].storage
             if value not in read and storage is not None and graph.storages[storage].freed is None:
                 yield value, "a gradient", True
+
+
+def _outermost_modules(graph: Graph) -> list[Call]:
+    return [
+        call
+        for call in graph.calls
+        if call.kind == "module" and all(graph.calls[at].kind != "module" for at in enclosing_calls(graph, call.parent))
+    ]
 
 
 def _finding(graph: Graph, taint: Taint, reached: str) -> Finding:

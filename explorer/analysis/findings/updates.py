@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.lineage import Lineage
-from explorer.graph.model import Finding, Graph, Op, Severity
+from explorer.graph.model import Finding, Graph, Op, Severity, State
 
 _ZEROES = ("aten.zero_.", "aten._foreach_zero_.", "aten.fill_.")
 _WHY_LEFT_OUT = {
@@ -27,10 +27,16 @@ def find(lineage: Lineage) -> Iterator[Finding]:
     """One finding for each parameter whose gradient was not applied, or was applied twice."""
     if not lineage.has_whole_backward:
         return
-    carriers = _carriers(lineage)
-    yield from _not_in_optimizer(lineage, set().union(*carriers.values()))
+    left_out = [
+        state
+        for state in lineage.learners
+        if state.gradient is not None and state.in_optimizer is False and not state.spoken_for
+    ]
+    accumulates = any(op.node == "AccumulateGrad" and op.name == "aten.add_.Tensor" for op in lineage.graph.ops)
+    carriers = _carriers(lineage) if left_out or accumulates else {}
+    yield from _not_in_optimizer(lineage, left_out, set().union(*carriers.values()))
     yield from _discarded(lineage)
-    yield from _stale(lineage, carriers)
+    yield from _stale(lineage, carriers) if accumulates else ()
 
 
 def _storages(graph: Graph, values: tuple[int, ...]) -> set[int]:
@@ -65,13 +71,11 @@ def _reduces(graph: Graph, op: Op) -> bool:
     return "norm" in op.name or (not op.view and largest(op.outputs) < largest(op.inputs))
 
 
-def _not_in_optimizer(lineage: Lineage, carried: set[int]) -> Iterator[Finding]:
+def _not_in_optimizer(lineage: Lineage, left_out: list[State], carried: set[int]) -> Iterator[Finding]:
     graph = lineage.graph
     modules = {call.module for call in graph.calls if call.kind == "module"}
-    for state in lineage.learners:
-        if state.gradient is None or state.in_optimizer is not False or state.spoken_for:
-            continue
-        if graph.values[state.gradient].storage in carried:
+    for state in left_out:
+        if state.gradient is not None and graph.values[state.gradient].storage in carried:
             continue
         # `model.layers[0].weight` and a plain `model.scale` hang on a module that does not list them.
         holder = state.name.partition("[")[0].rpartition(".")[0]

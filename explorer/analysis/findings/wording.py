@@ -1,5 +1,6 @@
 """How findings name operators, tensors and lines."""
 
+from explorer.graph.meta import shape_text
 from explorer.graph.model import Finding, Graph, Severity
 
 _SPOKEN = {"_local_scalar_dense": "item", "_to_copy": "to"}
@@ -43,7 +44,7 @@ def _placed(graph: Graph, op: int, name: str) -> str:
 def meta(graph: Graph, value: int) -> str:
     """As in "float32[8, 128]"."""
     record = graph.values[value]
-    return f"{record.dtype}[{', '.join(map(str, record.shape or ()))}]"
+    return f"{record.dtype}{shape_text(record.shape)}"
 
 
 def source(graph: Graph, value: int, consumer: int | None = None) -> str:

@@ -440,6 +440,13 @@ def test_backward_for_chosen_inputs():
     assert findings(trace.graph) == ()
 
 
+def test_a_variable_named_inputs_does_not_choose_any():
+    model, inputs = Net(function_returns_none), torch.randn(4, 4)
+    with explorer.trace() as trace:
+        model(inputs).backward()
+    assert len(of_kind(trace.graph, "no_gradient")) == 2
+
+
 def test_a_model_that_is_built_inside_the_trace():
     with explorer.trace() as trace:
         model = Net(detach)

@@ -123,3 +123,10 @@ def test_a_nan_that_came_with_the_data():
         model(batch)
     (item,) = findings(trace.graph)
     assert item.message.startswith("`batch` already held 1 NaN value when `addmm` in `model`")
+
+
+def test_a_failure_on_a_nan_before_any_operator():
+    scores, labels = torch.full((2, 3), torch.nan), torch.zeros(5, dtype=torch.long)
+    with pytest.raises(ValueError, match="size"), explorer.trace(stats=True) as trace:
+        torch.nn.functional.binary_cross_entropy(scores, labels)
+    assert [item.kind for item in findings(trace.graph)] == ["error"]
