@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from explorer.graph.model import Record, Stats, Status
+from explorer.graph.model import Record, Stats
 from explorer.graph.view import Details, Hit, Level, Table
 
 Provenance = Literal["kept", "recomputed", "current"]
@@ -83,10 +83,11 @@ REPLIES: dict[type[Request], object] = {
 }
 
 
-class Statuses(Record, frozen=True):
-    """The captures that are no longer what was traced, by value id or, for a Python value, by name."""
+class Stale(Record, frozen=True):
+    """How a capture differs from what was traced."""
 
-    stale: dict[str, Status | Literal["updated"]]  # "updated": mutated, and by the traced code itself
+    status: Literal["mutated", "rebound", "gone", "updated"]  # "updated": mutated, and by the traced code itself
+    name: str = ""  # left out of the updated ones, which are all of a model's weights
 
 
 class ContentRequest(Record, frozen=True, tag="content"):

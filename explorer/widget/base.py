@@ -2,7 +2,6 @@
 
 import uuid
 from functools import partial
-from importlib.resources import files
 from typing import Any, ClassVar, Literal
 
 import anywidget
@@ -12,19 +11,12 @@ from ipywidgets.widgets import widget as registry
 
 from explorer.graph import messages
 from explorer.graph.errors import ExplorerError
+from explorer.render.export import script
 from explorer.widget import cells
 from explorer.widget.budget import OUTPUT_BYTES, PICTURE_BYTES, stored_size
 
 MIME_TYPE = "application/vnd.torch-explorer+json"
 OUTPUT_VERSION = 1
-
-
-def script(name: str) -> str:
-    """The text of one of the bundles that installing the package builds."""
-    try:
-        return files("explorer").joinpath("static", name).read_text(encoding="utf-8")
-    except FileNotFoundError:
-        raise ExplorerError(f"explorer/static/{name} has not been built. Run `make build` in the checkout.") from None
 
 
 class Widget(anywidget.AnyWidget):
@@ -33,7 +25,7 @@ class Widget(anywidget.AnyWidget):
     Its synced state is a few kilobytes, because a page reload fetches, and some tools save, every widget's state.
     """
 
-    kind: ClassVar[Literal["trace", "comparison", "model"]]
+    _kind: ClassVar[Literal["trace", "comparison", "model"]]
     _made = False  # ipywidgets connects a widget as it is made, and would then hold one that is never shown
     _esm = traitlets.Unicode().tag(sync=True)
     _header: "traitlets.Dict[str, Any]" = traitlets.Dict().tag(sync=True)
@@ -41,13 +33,13 @@ class Widget(anywidget.AnyWidget):
     _summary = traitlets.Unicode().tag(sync=True)  # shown until the viewer has loaded, and where it cannot
 
     def __init__(self, title: str, summary: str, **traits: Any) -> None:
-        self._identity = messages.Header(uuid.uuid4().hex, self.kind, title)
+        self._identity = messages.Header(uuid.uuid4().hex, self._kind, title)
         self._cells: set[str | None] = set()
         super().__init__(
             model_id=self._identity.id,
             _esm=script("loader.js"),
             _header=msgspec.to_builtins(self._identity),
-            _place=f"{cells.running_cell() or ''}/{self.kind}/{title}",
+            _place=f"{cells.running_cell() or ''}/{self._kind}/{title}",
             _summary=summary,
             **traits,
         )
@@ -65,14 +57,14 @@ class Widget(anywidget.AnyWidget):
         return self._packed(OUTPUT_BYTES)
 
     def _reply(self, request: messages.Request) -> object:
-        raise ExplorerError(f"A {self.kind} widget has no answer to {request!r}.")
+        raise ExplorerError(f"A {self._kind} widget has no answer to {request!r}.")
 
-    def refresh(self) -> None:
-        """Catch up with what has changed in the kernel. This happens by itself after each cell."""
+    def _catch_up(self) -> None:
+        """Take in what has changed in the kernel. This happens after each cell, and before each display."""
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         self.open()
-        self.refresh()
+        self._catch_up()
         self._cells.add(cells.running_cell())
         data, metadata = super()._repr_mimebundle_() or ({}, {})
         data["text/plain"] = self._summary

@@ -10,8 +10,10 @@ from IPython.core.getipython import get_ipython
 
 
 class Follower(Protocol):
+    """A widget. The methods are private there, so that they are not part of what users see."""
+
     def _before_cell(self, cell: str | None) -> None: ...
-    def refresh(self) -> None: ...
+    def _catch_up(self) -> None: ...
 
 
 followers: weakref.WeakSet[Follower] = weakref.WeakSet()
@@ -33,7 +35,7 @@ def _before(info: Any) -> None:
 def _after(result: object) -> None:
     for follower in list(followers):
         try:
-            follower.refresh()
+            follower._catch_up()
         except Exception as error:  # the user's cell is not at fault, and would get this traceback every time
             followers.discard(follower)
             warnings.warn(f"A view is no longer refreshed, because of {error!r}. Show it again.", stacklevel=1)

@@ -8,7 +8,7 @@ from explorer.widget.base import Widget
 class ComparisonWidget(Widget):
     """Two graphs with their differences. It holds all that it shows, so it needs no kernel once drawn."""
 
-    kind = "comparison"
+    _kind = "comparison"
 
     def __init__(self, contrast: Contrast, summary: str) -> None:
         self._saved = pack(contrast)

@@ -23,7 +23,7 @@ class ModelWidget(Widget):
     weight      8
     """
 
-    kind = "model"
+    _kind = "model"
 
     def __init__(self, title: str, tables: Callable[[], Mapping[str, pd.DataFrame]]) -> None:
         self._title, self._read = title, tables
@@ -35,6 +35,9 @@ class ModelWidget(Widget):
         """Read the tables now, and send them to the open views if they have changed."""
         if self._take(self._read()) and self.comm is not None:
             self.send(msgspec.to_builtins(messages.Content(self._content())))
+
+    def _catch_up(self) -> None:
+        self.refresh()
 
     def _take(self, frames: Mapping[str, pd.DataFrame]) -> bool:
         old, self._frames = self._frames, frames

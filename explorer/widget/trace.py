@@ -1,10 +1,9 @@
 """The widget of a trace."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import pandas as pd
@@ -13,13 +12,14 @@ import traitlets
 
 from explorer.analysis.view import View
 from explorer.graph import messages
-from explorer.graph.errors import ExplorerError, ExplorerTypeError, ExplorerValueError
+from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.graph.model import Status
 from explorer.render import picture, text
 from explorer.render.snapshot import pack, snapshot
 from explorer.tables.sheet import Sheet
 from explorer.widget.base import Widget
 from explorer.widget.budget import heads
+from explorer.widget.colouring import overlay
 from explorer.widget.values import look_at
 
 TABLE_SHARE = 0.3  # of the output's bytes
@@ -44,10 +44,10 @@ class TraceWidget(Widget):
     >>> widget.colouring = step.ops()["flops"]
     """
 
-    kind = "trace"
+    _kind = "trace"
     selection = traitlets.Unicode(None, allow_none=True).tag(sync=True)
     colouring = traitlets.Any(None)
-    _stale: "traitlets.Dict[str, str]" = traitlets.Dict().tag(sync=True)
+    _stale: "traitlets.Dict[str, Any]" = traitlets.Dict().tag(sync=True)
     _overlay = traitlets.Any(None).tag(sync=True)
 
     def __init__(
@@ -74,7 +74,7 @@ class TraceWidget(Widget):
     @traitlets.validate("colouring")
     def _colour(self, proposal: Any) -> Any:
         if proposal.value is not None:
-            self._overlay = msgspec.to_builtins(_overlay(self._view, proposal.value))
+            self._overlay = msgspec.to_builtins(overlay(self._view, proposal.value))
         return proposal.value
 
     @traitlets.observe("colouring")
@@ -82,12 +82,12 @@ class TraceWidget(Widget):
         if change.new is None:  # traitlets does not validate an assignment of None
             self._overlay = None
 
-    def refresh(self) -> None:
-        """Mark the captures that are no longer what was traced. This happens by itself after each cell."""
+    def _catch_up(self) -> None:
+        """Mark the captures that are no longer what was traced, by value id or, for a Python value, by name."""
         if self._statuses is None:
             return
-        stale: dict[str, str] = {
-            str(capture): "updated" if status == "mutated" and capture in self._written else status
+        stale = {
+            str(capture): msgspec.to_builtins(self._staleness(capture, status))
             for capture, status in self._statuses().items()
             if status != "same"
         }
@@ -95,6 +95,12 @@ class TraceWidget(Widget):
             self._sheets.pop("captures", None)
             self._saved = None
             self._stale = stale
+
+    def _staleness(self, capture: int | str, status: Literal["mutated", "rebound", "gone"]) -> messages.Stale:
+        if status == "mutated" and capture in self._written:
+            return messages.Stale("updated")
+        name = capture if isinstance(capture, str) else self._view.graph.values[capture].name
+        return messages.Stale(status, name or "")
 
     @cached_property
     def _written(self) -> set[int]:
@@ -141,30 +147,3 @@ class TraceWidget(Widget):
                 if self._value is None:
                     raise ExplorerError("This trace holds no values, because it was not recorded in this process.")
                 return look_at(*self._value(request.id), request.index)
-
-
-def _overlay(view: View, series: object) -> messages.Overlay:
-    """Numbers add up into the boxes around them. A category colours those in which it is the only one."""
-    if not isinstance(series, pd.Series):
-        raise ExplorerTypeError(
-            f"colouring must be a pandas Series indexed by operator id or module path, not a {type(series).__name__}."
-        )
-    title = "Series" if series.name is None else str(series.name)
-    known = series.dropna().infer_objects()
-    if pd.api.types.is_any_real_numeric_dtype(known):
-        totals: Any = known.groupby(level=0, sort=False).sum().to_dict()
-        return messages.Overlay(title, dict(view.overlay(totals)))
-    own: dict[str, str] = {}
-    inside: defaultdict[str, set[str]] = defaultdict(set)
-    for name, category in known.items():
-        if isinstance(name, int):
-            key = view.key_of_op(name) if 0 <= name < len(view.graph.ops) else None
-        else:
-            key = view.key_of_module(str(name))
-        if key is not None and key not in own:  # a call's first operator speaks for it
-            own[key] = str(category)
-            for box in view.tree.by_key[key].lineage():
-                inside[box.key].add(own[key])
-    if len(known) and not own:
-        raise ExplorerValueError(f"`{known.index[0]}` is neither an operator id nor a module of this trace.")
-    return messages.Overlay(title, {**{key: min(found) for key, found in inside.items() if len(found) == 1}, **own})

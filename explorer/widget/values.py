@@ -34,8 +34,6 @@ def look_at(tensor: torch.Tensor, provenance: Provenance, index: Sequence[int] =
         raise ExplorerValueError(
             f"torch cannot read this {dtype} tensor as numbers ({cause}). Use `trace.value(id)` to get it as it is."
         ) from error
-    if step != (1, 1):
-        notes.append(f"each cell is the element of largest magnitude among {step[0]} x {step[1]}")
     rows = tuple(tuple(map(_cell, row)) for row in cells.tolist())
     return ValueSlice(provenance, tuple(plain.shape), dtype, stats, histogram, position, rows, step, "; ".join(notes))
 

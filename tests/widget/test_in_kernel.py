@@ -48,7 +48,7 @@ def test_a_question_that_cannot_be_answered_gets_the_reason(kernel, widget):
 def test_stale_captures_are_sent_after_the_cell_that_made_them_so(kernel, widget):
     assert sent(kernel.run("unrelated = 1"), widget) == []
     (update,) = sent(kernel.run("batch = batch + 1"), widget)
-    assert list(update["state"]["_stale"].values()) == ["rebound"]
+    assert list(update["state"]["_stale"].values()) == [{"status": "rebound", "name": "batch"}]
     assert kernel.ask(widget, type="table", name="captures", filter="rebound")["total"] == 1
 
 

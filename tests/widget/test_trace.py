@@ -3,6 +3,7 @@ import gc
 import gzip
 import weakref
 
+import anywidget
 import msgspec
 import nbformat
 import pandas as pd
@@ -61,9 +62,12 @@ def test_what_the_traced_code_wrote_is_told_from_what_changed_later():
         total[:1].add_(part[:1])
     part.add_(1)
     widget = step.show()
-    widget.refresh()
+    widget._catch_up()
     stale = widget.get_state()["_stale"]
-    assert {c.name: stale[str(c.value)] for c in step.graph.captures} == {"total": "updated", "part": "mutated"}
+    assert [stale[str(capture.value)] for capture in step.graph.captures] == [
+        {"status": "updated"},
+        {"status": "mutated", "name": "part"},
+    ]
 
 
 def test_an_unknown_selection_is_refused_and_changes_nothing(step):
@@ -83,6 +87,8 @@ def test_numbers_add_up_and_a_box_takes_its_only_category(step):
     assert widget.get_state()["_overlay"]["values"] == {"model.0": "frozen", "model.1": "trained"}
     widget.colouring = step.ops()["phase"]
     assert widget.get_state()["_overlay"]["values"]["model"] == "forward"
+    widget.colouring = pd.Series(["lost", "last"], pd.Index([None, len(step.ops()) - 1], dtype="Int64"))
+    assert widget.get_state()["_overlay"]["values"]["model.1"] == "last"  # as `findings().set_index("op_id")` is
     widget.colouring = None
     assert widget.get_state()["_overlay"] is None
 
@@ -98,6 +104,14 @@ def test_numbers_add_up_and_a_box_takes_its_only_category(step):
 def test_a_wrong_colouring_is_refused(step, colouring, message):
     with pytest.raises(explorer.ExplorerError, match=message):
         step.show().colouring = colouring
+
+
+def test_the_public_names_are_the_two_traits(step):
+    def added(widget):
+        return {name for name in dir(type(widget)) if name[0] != "_"} - set(dir(anywidget.AnyWidget))
+
+    assert added(step.show()) == {"selection", "colouring"}
+    assert added(explorer.compare(step, step).show()) == set()
 
 
 def test_without_a_kernel_nothing_keeps_a_shown_widget_alive():

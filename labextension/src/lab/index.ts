@@ -7,7 +7,7 @@ import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { hub } from "../widget/hub";
 import { icon } from "./icon";
 import css from "./lab.css";
-import { MIME_TYPE, rememberRuns } from "./notebook";
+import { dropWidgetViews, MIME_TYPE, rememberRuns } from "./notebook";
 import { loadViews } from "./pane";
 import { Sidebar } from "./sidebar";
 import { traceCell } from "./trace-cell";
@@ -39,6 +39,9 @@ const plugin: JupyterFrontEndPlugin<void> = {
     // Safe in an untrusted notebook: an output is data, and the viewer draws all its strings as text.
     rendermime.addFactory({ safe: true, mimeTypes: [MIME_TYPE], createRenderer: () => workbench.renderer() }, RANK);
     rememberRuns();
+    notebooks.widgetAdded.connect((_, notebook) => {
+      notebook.context.saveState.connect((_, state) => state === "started" && dropWidgetViews(notebook), notebook);
+    });
 
     const sidebar = new Sidebar(notebooks, workbench);
     shell.add(sidebar, "right", { rank: 900, activate: false });

@@ -1,4 +1,4 @@
-// Reading a notebook's outputs, and going to its cells.
+// Reading and saving a notebook's outputs, and going to its cells.
 
 import { Notification } from "@jupyterlab/apputils";
 import type { ICellModel, ICodeCellModel } from "@jupyterlab/cells";
@@ -6,6 +6,7 @@ import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
 import type { Output, Site } from "../viewer/wire";
 
 export const MIME_TYPE = "application/vnd.torch-explorer+json";
+const WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json";
 
 export interface Shown {
   readonly cell: ICodeCellModel;
@@ -26,10 +27,13 @@ export function codeCells(notebook: NotebookPanel): ICodeCellModel[] {
   return [...(notebook.model?.cells ?? [])].filter((cell): cell is ICodeCellModel => cell.type === "code");
 }
 
+const outputsOf = ({ outputs }: ICodeCellModel) => Array.from({ length: outputs.length }, (_, at) => outputs.get(at));
+
 /** Our outputs in a notebook, from top to bottom, whether or not they have been drawn yet. */
 export function shownIn(notebook: NotebookPanel): Shown[] {
   return codeCells(notebook).flatMap((cell) =>
-    Array.from({ length: cell.outputs.length }, (_, index) => cell.outputs.get(index).data[MIME_TYPE] as unknown)
+    outputsOf(cell)
+      .map(({ data }) => data[MIME_TYPE] as unknown)
       .filter((output): output is Output => typeof (output as Output | undefined)?.header?.id === "string")
       .map((output) => ({ cell, output })),
   );
@@ -65,4 +69,15 @@ export async function jump(notebook: NotebookPanel, { file, line, text = "" }: S
   const cell = (wanted ? [...numbered, ...cells].find(lineIn) : undefined) ?? numbered[0];
   if (cell) await reveal(notebook, cell, lineIn(cell) || line);
   else Notification.info(`This notebook no longer has ${file}.`, { autoClose: 5000 });
+}
+
+/**
+ * Takes ipywidgets' MIME type out of our outputs. We draw them without it, and for a reader who lacks this extension
+ * it would outrank the picture and the text, only to say "model not found".
+ */
+export function dropWidgetViews(notebook: NotebookPanel): void {
+  for (const model of codeCells(notebook).flatMap(outputsOf)) {
+    const { [WIDGET_MIME_TYPE]: widget, ...data } = model.data;
+    if (widget && MIME_TYPE in data) model.setData({ data });
+  }
 }

@@ -3,6 +3,7 @@
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { Widget } from "@lumino/widgets";
 import { render } from "preact";
+import { isCell, placeOf } from "../viewer/format";
 import type { Details, Site } from "../viewer/wire";
 import { hub } from "../widget/hub";
 import { icon } from "./icon";
@@ -71,10 +72,11 @@ function Entry({ cell, output, notebook, workbench }: Shown & { notebook: Notebo
         {workbench.hasTabs && (
           <button
             type="button"
+            title="Open in a tab"
             aria-label={`Open ${title} in a tab`}
             onClick={() => workbench.openTab(notebook, output)}
           >
-            Tab
+            Open
           </button>
         )}
       </div>
@@ -85,7 +87,7 @@ function Entry({ cell, output, notebook, workbench }: Shown & { notebook: Notebo
 
 function Selection({ details, onJump }: { details: Details; onJump: (site: Site) => void }) {
   const { node, path = [], inputs = [], outputs = [], sites = [] } = details;
-  const site = sites.find(({ file }) => /^cell \d+$/.test(file));
+  const site = sites.find(isCell);
   const tensors = [
     ...inputs.map((tensor) => ["in", tensor] as const),
     ...outputs.map((tensor) => ["out", tensor] as const),
@@ -106,7 +108,7 @@ function Selection({ details, onJump }: { details: Details; onJump: (site: Site)
       </dl>
       {site && (
         <button type="button" onClick={() => onJump(site)}>
-          {site.file}, line {site.line}
+          {placeOf(site)}
         </button>
       )}
     </div>

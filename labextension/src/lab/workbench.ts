@@ -13,7 +13,7 @@ import { Pane } from "./pane";
 /** Moving a cell removes its output and then makes it again. */
 const RELEASE_DELAY_MS = 1000;
 
-export interface Selected {
+interface Selected {
   readonly id: string;
   readonly details: Details;
 }
@@ -35,9 +35,12 @@ export class Workbench {
 
   renderer(): IRenderMime.IRenderer {
     const pane = new Pane();
-    const renderModel = ({ data }: IRenderMime.IMimeModel) => {
+    const renderModel = async ({ data }: IRenderMime.IMimeModel) => {
       const output = data[MIME_TYPE] as unknown as Output;
-      return this.show(pane, output, this.actions(pane.node, output));
+      // Saving changes the output's other parts, which is no reason to lose the view.
+      const drawn = this.showing.get(pane);
+      if (drawn && drawn.header?.id === output.header?.id && drawn.packed === output.packed) return;
+      await this.show(pane, output, this.actions(pane.node, output));
     };
     return Object.assign(pane, { renderModel });
   }

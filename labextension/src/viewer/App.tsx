@@ -8,46 +8,43 @@ import { useChanges, useSize } from "./hooks";
 import { rove, Tabs } from "./panels/controls";
 import { Findings } from "./panels/Findings";
 import { IconButton } from "./panels/Icon";
-import { Facts, Inspector } from "./panels/Inspector";
+import { Inspector } from "./panels/Inspector";
 import { Outline } from "./panels/Outline";
 import { Results, useSearch } from "./panels/Results";
-import { isStale } from "./panels/Tensors";
-import { Shell } from "./Shell";
+import { staleCaptures } from "./panels/Stale";
+import { Facts } from "./panels/text";
+import { Connection, Shell } from "./Shell";
 import { ColourPicker, ExportMenu, SearchField, Shortcuts, WindowTools } from "./Toolbar";
 import { DataTable } from "./tables/DataTable";
 import { Memory } from "./tables/Memory";
-import type { Notice } from "./wire";
 
 /** From this width there is room for the outline beside the graph and the inspector. */
 const WIDE = 980;
+const TITLES = new Map([["checkpoint_savings", "Checkpointing"]]);
 
-function TablePane({ view, name }: { view: Controller; name: string }) {
+function TablePane({ view, name, onPick }: { view: Controller; name: string; onPick: (key: string) => void }) {
   const { source } = view;
+  const { selection } = view.state;
   const table = source.tables.get(name);
   if (!table) return null;
-  if (name === "memory") return <Memory table={table} onPick={(key) => view.select(key)} />;
-  const cut = table.rows.length < table.total && !source.connected;
+  if (name === "memory") return <Memory table={table} onPick={onPick} />;
   return (
     <DataTable
       label={sentence(name)}
       table={table}
       load={(query) => source.page({ type: "table", name, ...query })}
-      version={source.connected}
+      connected={source.connected}
       waiting={source.waiting}
-      selection={view.state.selection}
-      onPick={(key) => view.select(key)}
+      selection={selection}
+      inSelection={(key) => source.around(key).some((box) => box.key === selection)}
+      onPick={onPick}
       onOpen={(key) => view.goTo(key)}
-      note={
-        cut
-          ? `The first ${whole(table.rows.length)} of ${whole(table.total)} rows. The rest need the kernel.`
-          : undefined
-      }
     />
   );
 }
 
 function SidePane({ view, side, onSide }: { view: Controller; side: string; onSide: (side: string) => void }) {
-  const { notices = [] } = view.options.snapshot.overview;
+  const { notices = [] } = view.overview;
   const tabs = [["outline", "Outline"] as const, ["findings", `Findings ${notices.length || ""}`.trim()] as const];
   return (
     <>
@@ -64,40 +61,29 @@ function SidePane({ view, side, onSide }: { view: Controller; side: string; onSi
   );
 }
 
-function Alerts({ view, onClick }: { view: Controller; onClick: () => void }) {
-  const { notices = [] } = view.options.snapshot.overview;
-  const has = (severity: Notice["severity"]) => notices.some((notice) => notice.severity === severity);
-  const worst = has("error") ? "error" : has("warning") ? "warning" : "info";
-  const stale = Object.values(view.stale).filter(isStale).length;
+function Alerts({ view, onFindings, onStale }: { view: Controller; onFindings: () => void; onStale: () => void }) {
+  const { notices = [] } = view.overview;
+  const problems = notices.filter(({ severity }) => severity !== "info");
+  const worst = problems.some(({ severity }) => severity === "error") ? "error" : (problems[0]?.severity ?? "info");
+  const stale = staleCaptures(view).length;
   return (
     <>
       {notices.length > 0 && (
-        <button type="button" class={`tx-alert tx-${worst}`} onClick={onClick}>
-          {plural(notices.length, worst === "info" ? "note" : "finding")}
+        <button type="button" class={`tx-alert tx-${worst}`} onClick={onFindings}>
+          {problems.length > 0 ? plural(problems.length, "finding") : plural(notices.length, "note")}
         </button>
       )}
       {stale > 0 && (
         <button
           type="button"
           class="tx-alert tx-warning"
-          title="Changed since the trace"
-          onClick={() => view.select(null)}
+          title="Captures that have changed since the trace"
+          onClick={onStale}
         >
           {whole(stale)} stale
         </button>
       )}
     </>
-  );
-}
-
-function Connection({ view }: { view: Controller }) {
-  const { live, connected, snapshot } = view.source;
-  const partial = snapshot.complete === false && !connected;
-  const lacking = partial ? "deeper levels and values" : "values";
-  return (
-    <span class="tx-connection" title={live ? "Connected to the kernel" : `Without the kernel there are no ${lacking}`}>
-      {live ? "live" : partial ? "saved, upper levels only" : "saved"}
-    </span>
   );
 }
 
@@ -114,6 +100,14 @@ function useTab(view: Controller): [string, (tab: string) => void] {
   return [tab, change];
 }
 
+/** Whether the inspector is shown. A table has the whole width until one of its rows is picked. */
+function useInspector(tab: string): [boolean, (shown: boolean) => void] {
+  const [besideGraph, setBesideGraph] = useState(true);
+  const [besideTable, setBesideTable] = useState(false);
+  useLayoutEffect(() => setBesideTable(false), [tab]);
+  return tab === "graph" ? [besideGraph, setBesideGraph] : [besideTable, setBesideTable];
+}
+
 export function App({ view }: { view: Controller }) {
   useChanges(view);
   const root = useRef<HTMLElement>(null);
@@ -122,6 +116,7 @@ export function App({ view }: { view: Controller }) {
   const [query, setQuery] = useState("");
   const [side, setSide] = useState("outline");
   const [sideChoice, setSideChoice] = useState<boolean | null>(null);
+  const [inspectorShown, showInspector] = useInspector(tab);
   const found = useSearch(view, query.trim());
 
   const { options, source } = view;
@@ -131,35 +126,45 @@ export function App({ view }: { view: Controller }) {
     setSide(name);
     setSideChoice(shown);
   };
+  const inspect = (key: string | null) => {
+    view.select(key);
+    showInspector(true);
+  };
   const beside = query.trim() ? (
     <Results view={view} found={found} />
   ) : (
     sideShown && <SidePane view={view} side={side} onSide={setSide} />
   );
-  const tabs = ["graph", ...source.tables.keys()].map((name) => [name, sentence(name)] as const);
+  const tabs = ["graph", ...source.tables.keys()].map((name) => [name, TITLES.get(name) ?? sentence(name)] as const);
   return (
     <Shell kind="trace" root={root} live={source.live} fill={options.fill}>
       <header class="tx-bar">
         <IconButton icon="side" label="Side panel" pressed={sideShown} onClick={() => showSide(side, !sideShown)} />
-        <h2>{options.snapshot.overview.root.label}</h2>
-        <Facts node={options.snapshot.overview.root} />
-        <Alerts view={view} onClick={() => showSide("findings")} />
+        <h2>{view.overview.root.label}</h2>
+        <Facts node={view.overview.root} />
+        <Alerts view={view} onFindings={() => showSide("findings")} onStale={() => inspect(null)} />
         <SearchField query={query} onQuery={setQuery} root={root} />
         <ColourPicker view={view} />
         <ExportMenu view={view} root={root} />
+        <IconButton
+          icon="inspector"
+          label="Details panel"
+          pressed={inspectorShown}
+          onClick={() => showInspector(!inspectorShown)}
+        />
         <WindowTools root={root} onOpenInTab={options.onOpenInTab} />
       </header>
       <div class="tx-panes">
         {beside && <div class="tx-side">{beside}</div>}
         <div class="tx-centre" data-tab={tab === "graph" ? "graph" : "table"}>
           <Canvas view={view} />
-          <TablePane key={tab} view={view} name={tab} />
+          <TablePane key={tab} view={view} name={tab} onPick={inspect} />
         </div>
-        <Inspector view={view} />
+        {inspectorShown && <Inspector view={view} />}
       </div>
       <footer class="tx-foot">
         <Tabs label="Views" tabs={tabs} current={tab} onChange={setTab} />
-        <Connection view={view} />
+        <Connection live={source.live} partial={!source.connected && !source.hasAllLevels} />
         <Shortcuts />
       </footer>
     </Shell>

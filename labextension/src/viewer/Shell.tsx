@@ -1,4 +1,4 @@
-// The outermost element of every view.
+// The outermost element of every view, and the word on whether a kernel is behind it.
 
 import type { ComponentChildren, Ref } from "preact";
 
@@ -7,7 +7,6 @@ interface Props {
   readonly live: boolean;
   readonly fill?: boolean;
   readonly root?: Ref<HTMLElement>;
-
   readonly children: ComponentChildren;
 }
 
@@ -34,5 +33,16 @@ export function Shell({ kind, live, fill, root, children }: Props) {
     >
       {children}
     </section>
+  );
+}
+
+export function Connection({ live, partial }: { live: boolean; partial?: boolean }) {
+  return (
+    <span
+      class="tx-connection"
+      title={live ? "Connected to the kernel" : "Shown from what was saved, without a kernel"}
+    >
+      {live ? "live" : partial ? "saved, upper levels only" : "saved"}
+    </span>
   );
 }

@@ -4,11 +4,10 @@ import type { RefObject } from "preact";
 import { METRICS } from "./colouring";
 import type { Controller } from "./controller";
 import { exportPicture } from "./export";
-import { messageOf } from "./format";
 import { SHORTCUTS } from "./graph/keys";
 import { Menu } from "./panels/controls";
 import { Icon, IconButton } from "./panels/Icon";
-import { Pairs } from "./panels/Inspector";
+import { Pairs } from "./panels/text";
 
 export function SearchField(props: { query: string; onQuery: (query: string) => void; root: RefObject<HTMLElement> }) {
   const onKeyDown = (event: KeyboardEvent) => {
@@ -38,7 +37,7 @@ export function SearchField(props: { query: string; onQuery: (query: string) => 
 }
 
 export function ColourPicker({ view }: { view: Controller }) {
-  const { root } = view.options.snapshot.overview;
+  const { root } = view.overview;
   const unknown = (name: string) => METRICS[name]?.show && (METRICS[name].read(root) ?? null) === null;
   return (
     <select
@@ -46,7 +45,7 @@ export function ColourPicker({ view }: { view: Controller }) {
       value={view.state.colouring}
       onChange={(event) => view.colour(event.currentTarget.value)}
     >
-      <option value="kind">Colour: phase</option>
+      <option value="phase">Colour: phase</option>
       {Object.entries(METRICS).map(([name, { title }]) => (
         <option key={name} value={name} disabled={unknown(name)}>
           {name === "seconds" && unknown(name) ? "Time (needs --time)" : title}
@@ -71,8 +70,8 @@ export function ExportMenu({ view, root }: { view: Controller; root: RefObject<H
   const save = (format: "svg" | "png") => {
     const picture = root.current?.querySelector<SVGSVGElement>(".tx-picture");
     if (!picture || !view.scene) return;
-    const name = view.options.snapshot.overview.root.label;
-    exportPicture(picture, view.scene.root, name, format).catch((error) => view.set({ message: messageOf(error) }));
+    const name = view.overview.root.label;
+    exportPicture(picture, view.scene.root, name, format).catch(view.report);
   };
   return (
     <Menu icon="save" label="Export">

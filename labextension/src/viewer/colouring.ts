@@ -4,7 +4,7 @@ import { distinct, largest, least } from "./collections";
 import * as format from "./format";
 import type { Node, Overlay } from "./wire";
 
-export interface Paint {
+interface Paint {
   readonly colour: string;
   readonly note: string;
 }

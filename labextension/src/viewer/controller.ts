@@ -3,20 +3,20 @@
 import { messageOf } from "./format";
 import { Engine } from "./layout/engine";
 import { layOut, type Scene } from "./layout/scene";
-import { canvasMeasure } from "./layout/text";
+import { measure } from "./layout/text";
 import { type Direction, reachable } from "./neighbours";
 import { Observable } from "./observable";
-import type { Options } from "./options";
+import type { Options, Statuses } from "./options";
 import { type Kernel, Source } from "./source";
-import { firstState, revealed, shownMember, type ViewState, withKey, withMember } from "./state";
-import type { Hit, Overlay, Statuses } from "./wire";
+import { firstState, revealed, shownMember, type ViewState, withKey, withMember, withoutOverlay } from "./state";
+import type { Hit, Overlay, Overview } from "./wire";
 
 /** What the camera should do once the picture is ready. `hold` keeps a point of a box where it is on screen. */
 export type Move =
   | { readonly kind: "start" | "show"; readonly key: string | null }
   | { readonly kind: "hold"; readonly key: string; readonly dx: number; readonly fromRight?: boolean };
 
-export interface Trail {
+interface Trail {
   readonly key: string;
   readonly direction: Direction;
   /** The kernel's answer. Until it comes, the drawn lines stand in for it. */
@@ -24,9 +24,9 @@ export interface Trail {
 }
 
 export class Controller extends Observable {
+  readonly overview: Overview;
   readonly source: Source;
   readonly engine = new Engine();
-  readonly measure = canvasMeasure();
   state: ViewState;
   scene: Scene | null = null;
   move: Move | null = null;
@@ -35,7 +35,7 @@ export class Controller extends Observable {
   /** The boxes whose inside the kernel has been asked for. */
   readonly loading = new Set<string>();
   message: string | null = null;
-  stale: Statuses["stale"] = {};
+  stale: Statuses = {};
   overlay: Overlay | null = null;
   hits: readonly Hit[] = [];
   trail: Trail | null = null;
@@ -48,6 +48,7 @@ export class Controller extends Observable {
   constructor(readonly options: Options) {
     super();
     const { overview } = options.snapshot;
+    this.overview = overview;
     this.source = new Source(options.snapshot);
     this.source.connect(options.kernel ?? null);
     this.state = firstState(overview, options.state);
@@ -69,7 +70,7 @@ export class Controller extends Observable {
     this.engine.stop();
   }
 
-  set(changes: Partial<Pick<Controller, "message" | "stale" | "overlay" | "hits" | "trail" | "move">>): void {
+  set(changes: Partial<Pick<Controller, "message" | "stale" | "hits" | "trail">>): void {
     Object.assign(this, changes);
     this.notify();
   }
@@ -80,7 +81,7 @@ export class Controller extends Observable {
     if (kernel) this.fetchOpenLevels();
   }
 
-  setStatuses(stale: Statuses["stale"]): void {
+  setStatuses(stale: Statuses): void {
     const changed = JSON.stringify(stale) !== JSON.stringify(this.stale);
     this.set({ stale });
     // Without a kernel the table keeps the statuses that it was saved with.
@@ -94,8 +95,11 @@ export class Controller extends Observable {
   setOverlay(overlay: Overlay | null): void {
     this.overlay = overlay;
     if (overlay) this.colour("overlay");
-    else this.colour(this.state.colouring === "overlay" ? "kind" : this.state.colouring);
+    else this.colour(withoutOverlay(this.state.colouring));
   }
+
+  /** Shows why something could not be done. */
+  readonly report = (error: unknown): void => this.set({ message: messageOf(error) });
 
   colour(colouring: string): void {
     this.change({ ...this.state, colouring });
@@ -120,7 +124,7 @@ export class Controller extends Observable {
       this.visits++;
       this.change({ ...revealed(this.state, around, key), selection: key }, { kind: "show", key });
     } catch (error) {
-      this.set({ message: messageOf(error) });
+      this.report(error);
     }
   }
 
@@ -140,8 +144,11 @@ export class Controller extends Observable {
     this.change({ ...this.state, unfolded }, { kind: "hold", key, dx: 0, fromRight: true });
   }
 
-  /** Shows another member of a folded repeat, with the same boxes open and selected inside it. */
-  async step(key: string, by: number): Promise<void> {
+  /**
+   * Shows another member of a folded repeat, with the same boxes open and selected inside it. The repeat's title stays
+   * in place or, with `fromRight`, its own buttons do.
+   */
+  async step(key: string, by: number, fromRight = false): Promise<void> {
     const level = this.source.levels.get(key);
     if (!level) return;
     const index = shownMember(this.state, level);
@@ -151,7 +158,7 @@ export class Controller extends Observable {
     const { open, selection } = this.state;
     const kept = twins.reduce((keys, [old, twin]) => withKey(keys, twin, open.includes(old)), open);
     const state = { ...this.state, open: kept, selection: new Map(twins).get(selection ?? "") ?? selection };
-    this.change(withMember(state, key, to.key), { kind: "hold", key, dx: 0, fromRight: true });
+    this.change(withMember(state, key, to.key), { kind: "hold", key, dx: 0, fromRight });
   }
 
   /** Marks all that is upstream or downstream of a box, or stops doing so. */
@@ -159,10 +166,9 @@ export class Controller extends Observable {
     const trail = this.trail?.key === key && this.trail.direction === direction ? null : { key, direction };
     this.set({ trail });
     if (!trail || !this.source.live) return;
-    this.source.related(key, direction).then(
-      (keys) => this.trail === trail && this.set({ trail: { ...trail, exact: new Set(keys) } }),
-      (error) => this.set({ message: messageOf(error) }),
-    );
+    this.source
+      .related(key, direction)
+      .then((keys) => this.trail === trail && this.set({ trail: { ...trail, exact: new Set(keys) } }), this.report);
   }
 
   /** The drawn boxes on the trail, with those around them and inside its start. */
@@ -176,6 +182,13 @@ export class Controller extends Observable {
       if (found.has(other) || path.includes(key)) for (const part of path) boxes.add(part);
     }
     return boxes;
+  }
+
+  /** Goes back to the boxes that were open at first. */
+  reset(): void {
+    const { open = [], focus = null } = this.overview;
+    const state = { ...this.state, open: [...open], unfolded: [], members: [], selection: null };
+    this.change(state, { kind: "start", key: focus });
   }
 
   /** Gives up a long layout, and goes back to the boxes that are on screen. */
@@ -204,7 +217,8 @@ export class Controller extends Observable {
     return [[from, to], ...(await Promise.all(pairs)).flat()];
   }
 
-  private change(state: ViewState, move?: Move): void {
+  /** Takes on a new state, lays it out if its shape differs, and then makes the move. */
+  change(state: ViewState, move?: Move): void {
     const reshaped = (["open", "unfolded", "members"] as const).some((part) => state[part] !== this.state[part]);
     if (state.selection !== this.state.selection) this.trail = null;
     this.state = state;
@@ -227,7 +241,7 @@ export class Controller extends Observable {
     };
     this.progress = progress;
     try {
-      const scene = await layOut(state, { levels: this.source.levels, measure: this.measure, run });
+      const scene = await layOut(state, { levels: this.source.levels, measure, run });
       if (!current()) return;
       [this.scene, this.drawn, this.move, this.wanted] = [scene, state, this.wanted, null];
       this.fetchOpenLevels();

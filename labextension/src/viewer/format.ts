@@ -1,4 +1,6 @@
-// Amounts as people read them.
+// Amounts, names and places as people read them.
+
+import type { Site } from "./wire";
 
 const short = (value: number) => String(Number(value.toPrecision(Math.abs(value) < 1000 ? 3 : 4)));
 
@@ -8,13 +10,19 @@ function scaled(value: number, base: number, units: readonly string[]): string {
   return `${short(value / base ** power)} ${units[power]}`.trim();
 }
 
-export const whole = (value: number) => value.toLocaleString("en-US");
+/** Not `toLocaleString`, whose first call blocks the page while it loads the locale data. */
+export const whole = (value: number) => value.toFixed(0).replace(/\B(?=(\d{3})+$)/g, ",");
 export const bytes = (value: number) => scaled(value, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 export const count = (value: number) => (value < 1e4 ? whole(value) : scaled(value, 1000, ["", "K", "M", "B", "T"]));
 export const flops = (value: number) => scaled(value, 1000, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"]);
 export const seconds = (value: number) => scaled(value * 1e6, 1000, ["µs", "ms", "s"]);
 export const plural = (value: number, noun: string) => `${whole(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const parameters = (total: number, frozen: number) =>
+  `${count(total)} parameters${frozen === 0 ? "" : frozen < total ? ` (${count(total - frozen)} trainable)` : " (frozen)"}`;
 export const sentence = (name: string) => name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
+export const placeOf = ({ file, line }: Site) => `${file}, line ${line}`;
+export const isCell = ({ file }: Site) => /^cell \d+$/.test(file);
+export const classes = (...names: Array<string | false | null | undefined>) => names.filter(Boolean).join(" ");
 export const messageOf = (error: unknown) => (error instanceof Error ? error.message : String(error));
 
 export function number(value: number): string {

@@ -5,9 +5,9 @@ import { useEffect, useLayoutEffect, useState } from "preact/hooks";
 import { messageOf } from "./format";
 import type { Observable } from "./observable";
 
-export function useChanges(subject: Observable): void {
+export function useChanges(subject: Observable | null): void {
   const [, setCount] = useState(0);
-  useLayoutEffect(() => subject.subscribe(() => setCount((count) => count + 1)), [subject]);
+  useLayoutEffect(() => subject?.subscribe(() => setCount((count) => count + 1)), [subject]);
 }
 
 export interface Answer<T> {

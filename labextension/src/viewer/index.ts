@@ -2,7 +2,8 @@
 
 import { type ComponentChild, h, render } from "preact";
 import { App } from "./App";
-import { Comparison, linkedViews } from "./Comparison";
+import { Comparison } from "./comparison/Comparison";
+import { linkedViews } from "./comparison/link";
 import { Controller } from "./controller";
 import { messageOf } from "./format";
 import type { Lifetime, Options, TablesOptions, TablesViewer, Viewer } from "./options";
@@ -10,10 +11,10 @@ import css from "./styles/viewer.css";
 import { LiveTables } from "./tables/LiveTables";
 import type { Contrast } from "./wire";
 
+export { Archive } from "./archive";
 export { prepare } from "./layout/engine";
-export type { NamedTables, Options, TablesOptions, TablesViewer, Viewer } from "./options";
-export { readSaved, unpack, unpackAny, unpackContrast } from "./read";
-export type { Kernel } from "./source";
+export type { Options, Statuses } from "./options";
+export { unpack, unpackAny, unpackContrast } from "./read";
 export type { ViewState } from "./state";
 
 /** Gives a function that draws into `element` until the signal ends it. The styles go along, to any frame or shadow root. */
@@ -43,6 +44,11 @@ export function mount(element: HTMLElement, options: Options): Viewer {
   stage(element, options, () => view.dispose())(h(App, { view }));
   return {
     select: (key) => void (key !== view.state.selection && view.goTo(key)),
+    describe: (key) =>
+      view.source.describe(key).catch(() => {
+        const node = view.source.nodes.get(key);
+        return node ? { node } : null;
+      }),
     setStatuses: (stale) => view.setStatuses(stale),
     setOverlay: (overlay) => view.setOverlay(overlay),
     setKernel: (kernel) => view.setKernel(kernel),

@@ -2,7 +2,7 @@
 
 import type { Kernel } from "./source";
 import type { ViewState } from "./state";
-import type { Overlay, Site, Snapshot, Statuses, Table } from "./wire";
+import type { Details, Overlay, Site, Snapshot, Stale, Table } from "./wire";
 
 export interface Lifetime {
   /** Aborting it removes the view and frees its worker. */
@@ -23,24 +23,27 @@ export interface Options extends Lifetime {
   readonly onOpenInTab?: () => void;
 }
 
+/** The captures that are no longer what was traced, by value id or, for a Python value, by name. */
+export type Statuses = Readonly<Record<string, Stale>>;
+
 export interface Viewer {
   /** Selects a box, opens those around it and brings it into view. */
   select(key: string | null): void;
-  setStatuses(stale: Statuses["stale"]): void;
+  /** As much as can be had of what the inspector shows. */
+  describe(key: string): Promise<Details | null>;
+  setStatuses(stale: Statuses): void;
   setOverlay(overlay: Overlay | null): void;
   setKernel(kernel: Kernel | null): void;
 }
 
-export type NamedTables = ReadonlyArray<readonly [string, Table]>;
-
 export interface TablesOptions extends Lifetime {
   readonly title: string;
   /** One named `history` (step, name, grad_norm, update_ratio) is drawn as a sparkline per parameter. */
-  readonly tables: NamedTables;
+  readonly tables: ReadonlyArray<readonly [string, Table]>;
   readonly live?: boolean;
 }
 
 export interface TablesViewer {
   /** Replaces the data, and keeps the tab, the order, the filter and the scroll position. */
-  update(changes: Partial<Pick<TablesOptions, "title" | "tables" | "live">>): void;
+  update(changes: Partial<Pick<TablesOptions, "tables" | "live">>): void;
 }

@@ -6,10 +6,10 @@ import type { Contrast, Snapshot } from "./wire";
 
 const FORMAT = "explorer";
 const VERSION = 1;
-const LARGEST = 256 * 1024 ** 2;
+/** As in explorer/graph/file.py. It is also about the longest text that a browser can hold. */
+const LARGEST = 512 * 1024 ** 2;
 
-const tooLarge = () =>
-  new Refusal(`it is larger than ${bytes(LARGEST)}`, "Trace less code, or open it with explorer.load().");
+const tooLarge = () => new Refusal(`it is larger than ${bytes(LARGEST)}`, "Trace less, as with --step or --max-ops.");
 
 function parsed(text: string): Record<string, unknown> {
   if (text.length > LARGEST) throw tooLarge();
@@ -58,6 +58,9 @@ function afterPause<T>(value: T): Promise<T> {
 }
 
 const unpacked = (packed: string) => inflated(packed).then(parsed).then(afterPause);
+
+/** For data that came in one file with this script. There only an accident can spoil it, and gzip notices that. */
+export const unpackOwn = (packed: string) => unpacked(packed) as Promise<unknown> as Promise<Snapshot>;
 
 export const unpack = (packed: string): Promise<Snapshot> => unpacked(packed).then(checkSnapshot).then(afterPause);
 export const unpackContrast = (packed: string): Promise<Contrast> =>

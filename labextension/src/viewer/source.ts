@@ -2,7 +2,19 @@
 
 import { type Entry, find, indexOf } from "./search";
 import { localPage } from "./tables/query";
-import type { Details, Hit, Level, Node, Replies, Request, Snapshot, Table, TableRequest, ValueSlice } from "./wire";
+import type {
+  Details,
+  Hit,
+  Level,
+  Node,
+  RelatedRequest,
+  Replies,
+  Request,
+  Snapshot,
+  Table,
+  TableRequest,
+  ValueSlice,
+} from "./wire";
 
 /** A connection to the process that holds the trace. A failure rejects with an Error whose message is shown. */
 export interface Kernel {
@@ -11,7 +23,7 @@ export interface Kernel {
   request<R extends Request>(message: R): Promise<Replies[R["type"]]>;
 }
 
-export class NeedsKernel extends Error {
+class NeedsKernel extends Error {
   constructor(what: string) {
     super(`${what} needs the kernel that holds this trace.`);
   }
@@ -41,6 +53,10 @@ export class Source {
 
   get live(): boolean {
     return this.connected && !this.connection?.kernel.saved;
+  }
+
+  get hasAllLevels(): boolean {
+    return ![...this.nodes.values()].some(({ key, children }) => children && !this.levels.has(key));
   }
 
   /** What a slow answer is put down to. */
@@ -98,7 +114,7 @@ export class Source {
     return this.ask("Searching the whole trace", { type: "search", query });
   }
 
-  related(key: string, direction: "upstream" | "downstream"): Promise<readonly string[]> {
+  related(key: string, direction: RelatedRequest["direction"]): Promise<readonly string[]> {
     return this.ask("Following single tensors", { type: "related", key, direction });
   }
 

@@ -9,13 +9,17 @@ export interface ViewState {
   /** The member that each folded repeat shows, as pairs of keys. */
   readonly members: ReadonlyArray<readonly [string, string]>;
   readonly selection: string | null;
+  /** `phase`, `overlay` for the user's own data, or the name of a metric. */
   readonly colouring: string;
 }
+
+export const withoutOverlay = (colouring: string) => (colouring === "overlay" ? "phase" : colouring);
 
 export function firstState(overview: Overview, earlier?: Partial<ViewState> | null): ViewState {
   const open = earlier?.open ?? overview.open ?? [];
   const selection = overview.selection ?? earlier?.selection ?? null;
-  return { unfolded: [], members: [], colouring: "kind", ...earlier, open, selection };
+  const colouring = withoutOverlay(earlier?.colouring ?? "phase"); // the earlier data was for another trace
+  return { unfolded: [], members: [], ...earlier, open, selection, colouring };
 }
 
 export function withKey(keys: readonly string[], key: string, present: boolean): readonly string[] {

@@ -206,9 +206,10 @@ export interface Overlay {
   readonly values: Readonly<Record<string, number | string>>;
 }
 
-/** The captures that are no longer what was traced, by value id or, for a Python value, by name. */
-export interface Statuses {
-  readonly stale: Readonly<Record<string, "gone" | "mutated" | "rebound" | "same" | "updated">>;
+/** How a capture differs from what was traced. */
+export interface Stale {
+  readonly status: "gone" | "mutated" | "rebound" | "updated";
+  readonly name?: string;
 }
 
 /** What the widget shows at first, packed. A widget inside another has no notebook output to read it from. */

@@ -1,13 +1,14 @@
 // One widget's connection to its kernel. This file is part of the loader, so it stays small.
 
 import type { AnyModel } from "@anywidget/types";
-import type { Answer, Content, Header, Overlay, Question, Replies, Statuses } from "../viewer/wire";
+import type { Statuses } from "../viewer";
+import type { Answer, Content, Header, Overlay, Question, Replies } from "../viewer/wire";
 
 export interface Traits {
   _header: Header;
   _place: string;
   _summary: string;
-  _stale?: Statuses["stale"];
+  _stale?: Statuses;
   _overlay?: Overlay | null;
   selection?: string | null;
 }

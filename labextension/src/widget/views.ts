@@ -1,13 +1,12 @@
 // Draws a notebook output, and keeps the view in step with the widget whenever a kernel holds that widget.
 
-import { mount, mountComparison, mountTables, readSaved, showRefusal, unpack, unpackContrast } from "../viewer";
-import type { Options } from "../viewer/options";
-import { Source } from "../viewer/source";
-import type { ViewState } from "../viewer/state";
+import type { Options, ViewState } from "../viewer";
+import { Archive, mount, mountComparison, mountTables, prepare, showRefusal, unpack, unpackContrast } from "../viewer";
 import type { Answer, Content, Details, Output } from "../viewer/wire";
 import { follow } from "./hub";
 import type { Link } from "./link";
 
+/** The viewer without a widget around it, which the browser tests and the benchmark drive. */
 export * as viewer from "../viewer";
 
 const OUTPUT_VERSION = 1;
@@ -42,8 +41,11 @@ export async function show(element: HTMLElement, output: Output, host: Host): Pr
 /** Draws the text of a `.explorer.json` file. */
 export async function showFile(element: HTMLElement, text: string, host: Host): Promise<void> {
   await refusing(element, host, async () => {
-    const snapshot = await readSaved(text);
-    if (claim(element, host)) mount(element, { ...host, snapshot });
+    prepare();
+    element.replaceChildren(Object.assign(document.createElement("p"), { textContent: "Reading the file…" }));
+    const archive = new Archive(async () => ({ file: text }), host.signal);
+    const snapshot = await archive.opening();
+    if (claim(element, host)) mount(element, { ...host, snapshot, kernel: archive });
   });
 }
 
@@ -71,15 +73,13 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
   const { header, place = header.id } = output;
   const saved = await unpack(output.packed);
   if (!claim(element, host)) return;
-  const source = new Source(saved);
   let link: Link | null = null;
   let selection = saved.overview.selection ?? null;
   const first = saved.overview.open ?? [];
 
   const announce = async (key: string | null) => {
-    const details = key === null ? null : await source.describe(key).catch(() => null);
-    const node = source.nodes.get(key ?? "");
-    if (key === selection) host.onSelect?.(details ?? (key !== null && node ? { node } : null));
+    const details = key === null ? null : await viewer.describe(key);
+    if (key === selection) host.onSelect?.(details);
   };
   const onState = (state: ViewState) => {
     earlier.set(place, { state, first });
@@ -89,16 +89,10 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
     link?.model.save_changes();
     if (host.onSelect) void announce(selection);
   };
-  const viewer = mount(element, {
-    ...host,
-    snapshot: saved,
-    state: takeOver(place, first),
-    onState,
-  });
+  const viewer = mount(element, { ...host, snapshot: saved, state: takeOver(place, first), onState });
 
   follow(header.id, host.signal, (next, until) => {
     link = next;
-    source.connect(next);
     viewer.setKernel(next);
     if (!next) return;
     const { model } = next;

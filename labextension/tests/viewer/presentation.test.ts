@@ -2,6 +2,7 @@ import { expect, test } from "vitest";
 import { colouringOf } from "../../src/viewer/colouring";
 import { bytes, clipped, count, number, seconds } from "../../src/viewer/format";
 import { framed } from "../../src/viewer/graph/camera";
+import { heatScale } from "../../src/viewer/panels/Value";
 import { sparkPath } from "../../src/viewer/tables/LiveTables";
 import { ticksUpTo } from "../../src/viewer/tables/Memory";
 import type { Node } from "../../src/viewer/wire";
@@ -13,6 +14,7 @@ test("amounts read as people write them", () => {
   expect([9999, 81_912_576, 7e9].map(count)).toEqual(["9,999", "81.9 M", "7 B"]);
   expect([2.5e-6, 0.0123, 75].map(seconds)).toEqual(["2.5 µs", "12.3 ms", "75 s"]);
   expect([0, -0.123456, 1.5e-9].map(number)).toEqual(["0", "-0.1235", "1.50e-9"]);
+  expect([-123, -1234, 100_000, 12_345_678].map(number)).toEqual(["-123", "-1,234", "100,000", "12,345,678"]);
   expect(clipped("😀😀😀😀", 3)).toBe("😀😀…");
 });
 
@@ -43,4 +45,14 @@ test.each([0, 1, 999, 5000, 2 ** 20, 37e6, 9e11])("a few round ticks cover a pea
   const ticks = ticksUpTo(peak);
   expect(ticks.at(-1)).toBeGreaterThan(peak);
   expect(ticks.length).toBeLessThanOrEqual(7);
+});
+
+test.each([
+  [[-140, -120, -100], [255, 127.5, 0], "blue -140 to -100"],
+  [[-1, 0, 2], [127.5, 0, 255], "blue -1 to orange 2"],
+  [[3, 3], [255, 255], "3 to orange 3"],
+  [[0], [0], "0 to 0"],
+])("a heat map of %j uses its whole range", (cells, strengths, words) => {
+  const { pixel, key } = heatScale(cells);
+  expect([cells.map((cell) => pixel(cell)[3]), key]).toEqual([strengths, words]);
 });

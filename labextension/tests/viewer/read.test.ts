@@ -33,8 +33,8 @@ test.each([
 test("packed data that is cut short, or that unpacks to too much, is refused", { timeout: 60_000 }, async () => {
   await expect(unpack(packed("gpt2").slice(0, 4000))).rejects.toThrow("damaged");
   await expect(unpack("<html>")).rejects.toThrow("damaged");
-  const large = gzipSync(Buffer.alloc(257 * 1024 ** 2, " "), { level: 1 });
-  await expect(unpack(large.toString("base64"))).rejects.toThrow("larger than 256 MiB");
+  const large = gzipSync(Buffer.alloc(513 * 1024 ** 2, " "), { level: 1 });
+  await expect(unpack(large.toString("base64"))).rejects.toThrow("larger than 512 MiB");
 });
 
 test("a file with any one part replaced is either refused or drawn", { timeout: 60_000 }, async () => {

@@ -67,3 +67,14 @@ test("a table sorts names by their numbers, keeps the unknown last, and filters 
   expect(await keys({ filter: "H. 2" })).toBe("bc");
   expect(await keys({ sort: "name", start: 1, count: 2 })).toBe("ba");
 });
+
+test("a NaN, which travels as text, sorts after the numbers as it does in the kernel", async () => {
+  const table: Table = {
+    columns: ["norm"],
+    rows: [["nan"], [3], ["-inf"], [-2]],
+    keys: ["a", "b", "c", "d"],
+    total: 4,
+  };
+  const page = await new Source({ ...top, tables: [["t", table]] }).page({ type: "table", name: "t", sort: "norm" });
+  expect(page.keys.join("")).toBe("dbca");
+});

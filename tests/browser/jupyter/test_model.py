@@ -27,6 +27,7 @@ def test_tables_sort_filter_refresh_and_draw_a_running_loop(open_notebook, serve
     view = notebook.view(1)
     names = view.locator("tbody tr td:first-child")
     expect(names).to_have_text(["0.weight", "0.bias", "2.weight", "2.bias"])
+    expect(view).to_contain_text(f"{5 * 8 + 9 * 30} parameters")
 
     view.get_by_role("button", name="numel", exact=True).click()
     expect(names).to_have_text(["2.weight", "0.weight", "2.bias", "0.bias"])
@@ -34,6 +35,7 @@ def test_tables_sort_filter_refresh_and_draw_a_running_loop(open_notebook, serve
     expect(names).to_have_text(["2.weight", "0.weight"])
     notebook.run(2)
     expect(names).to_have_text(["2.weight", "0.weight", "3.weight"])
+    expect(view).to_contain_text(f"({9 * 30 + 1} trainable)")
 
     notebook.activate(3)
     page.evaluate("() => { jupyterapp.commands.execute('notebook:run-cell') }")

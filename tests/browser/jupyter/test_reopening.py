@@ -22,8 +22,12 @@ def is_trusted(page):
 def test_live_again_on_its_own_kernel_and_saved_on_a_fresh_one(open_notebook, server, page):
     notebook = open_notebook(SETUP, TRACE)
     notebook.run(0, 1)
-    notebook.view(1)
+    drawn = notebook.view(1).element_handle()
     notebook.save()
+    # With the widget's MIME type, a reader without the extension would get "model not found" for the picture.
+    (output,) = nbformat.read(notebook.path, 4).cells[1].outputs
+    assert set(output.data) == {MIME_TYPE, "image/svg+xml", "text/plain"}
+    assert drawn.evaluate("(view) => view.isConnected && !notebook.model.dirty")
 
     page.reload()
     notebook.wait()

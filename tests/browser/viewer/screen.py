@@ -9,11 +9,13 @@ from playwright.sync_api import expect
 
 from explorer import ExplorerError
 from explorer.graph.messages import Request
-from explorer.widget.base import script
+from explorer.render.export import script
 
 # `kernel.busy` holds answers back until `kernel.free()`, as a running cell does.
 MOUNT = """async ([script, packed, state]) => {
-    window.bundle = (await import(URL.createObjectURL(new Blob([script], {type: "text/javascript"})))).viewer;
+    window.views = await import(URL.createObjectURL(new Blob([script], {type: "text/javascript"})));
+    window.bundle = views.viewer;
+    window.lifetime = new AbortController();
     if (!packed) return;
     const held = [];
     window.kernel = {
@@ -26,7 +28,6 @@ MOUNT = """async ([script, packed, state]) => {
             return reply;
         },
     };
-    window.lifetime = new AbortController();
     window.mountedAt = performance.now();
     window.viewer = bundle.mount(document.querySelector("main"), {
         snapshot: await bundle.unpack(packed), kernel, state, signal: lifetime.signal,

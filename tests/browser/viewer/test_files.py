@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from torch import nn
 
 import explorer
-from tests.browser.viewer.programs import Net
+from tests.browser.viewer.programs import REPEAT, Net
 from tests.browser.viewer.screen import Screen, load_bundle, packed_text
 
 
@@ -32,6 +32,29 @@ def test_a_comparison_marks_differences_and_links_the_two_sides(page, open_file)
     expect(left.box("model.head")).to_have_attribute("data-open", "true")
 
 
+def test_a_comparison_steps_and_unfolds_both_sides_and_can_be_searched(page, open_file):
+    model, batch = Net(), torch.randint(11, (3, 5))
+    with explorer.trace() as before:
+        model(batch)
+    model.blocks[3].norm = nn.Identity()
+    with explorer.trace() as after:
+        model(batch)
+    open_file(explorer.compare(before, after))
+    left, right = (Screen(page, page.get_by_role("region", name=f"{side} trace")) for side in ("First", "Second"))
+    page.get_by_role("searchbox").fill("blocks.1.up")
+    page.get_by_role("treeitem").first.click()
+    right.expect_selected("model.blocks.1.up")
+    left.graph.press("Escape")
+    for member in ("model.blocks.2", "model.blocks.3"):  # the last is in no repeat on the right
+        left.box(REPEAT).locator("[data-action=next]").dispatch_event("click")
+        for side in (left, right):
+            expect(side.box(member)).to_have_attribute("data-open", "true")
+    assert right.in_view("model.blocks.3.up")
+    expect(right.box("model.blocks.0")).to_have_count(0)
+    left.box(REPEAT).locator("[data-action=unfold]").dispatch_event("click")
+    expect(right.box("model.blocks.0")).to_be_attached()
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -49,9 +72,12 @@ def test_a_damaged_page_says_so(page, step_file, tmp_path, damage, cause):
 def test_the_viewer_reads_what_python_saves(page, step, tmp_path):
     step.save(tmp_path / "step.explorer.json")
     load_bundle(page, tmp_path)
-    show = "async (text) => { bundle.mount(document.querySelector('main'), {snapshot: await bundle.readSaved(text)}); }"
+    show = "(text) => views.showFile(document.querySelector('main'), text, {signal: lifetime.signal})"
     page.evaluate(show, (tmp_path / "step.explorer.json").read_text("utf-8"))
     Screen(page).go("blocks.3.up", "model.blocks.3.up")
+    layout, archive = page.workers
+    with layout.expect_event("close"), archive.expect_event("close"):
+        page.evaluate("lifetime.abort()")
 
 
 @pytest.fixture(scope="module")

@@ -181,6 +181,27 @@ def test_the_keyboard_reaches_everything(saved):
     expect(saved.inspector).to_contain_text("aten.embedding.default")
 
 
+def test_the_bar_steps_through_the_repeat_in_view_and_home_undoes_all(saved):
+    expect(saved.root.get_by_label("Breadcrumbs")).to_contain_text("blocks.0")
+    saved.root.get_by_role("button", name="Next of blocks").click()
+    expect(saved.box("model.blocks.1.up")).to_be_attached()
+    expect(saved.root.get_by_label("Breadcrumbs")).to_contain_text("blocks.1")
+    saved.go("blocks.2.up", "model.blocks.2.up")
+    saved.button("To backward").click()
+    saved.expect_selected("model.blocks.2.up@backward")
+    saved.button("Back to the first view").click()
+    expect(saved.box("loss.backward()")).to_have_attribute("data-open", "false")
+    assert saved.in_view("model.blocks.0.up")
+
+
+def test_on_a_phone_every_tool_is_on_the_screen(saved):
+    saved.page.set_viewport_size({"width": 380, "height": 700})
+    for tool in (saved.root.get_by_role("searchbox"), saved.button("Full screen"), saved.button("Side panel")):
+        expect(tool).to_be_in_viewport(ratio=1)
+    saved.go("blocks.2.down", "model.blocks.2.down")
+    assert saved.graph.bounding_box()["width"] == 380
+
+
 def test_full_screen(saved):
     saved.button("Full screen").click()
     expect(saved.page.locator("[data-explorer]:fullscreen")).to_be_visible()

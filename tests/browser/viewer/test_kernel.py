@@ -42,7 +42,7 @@ def test_a_dead_kernel_is_said_to_be_needed(live):
     live.section("Outputs").get_by_role("button", name="Values").click()
     expect(live.section("Outputs")).to_contain_text("Loading a value needs the kernel")
     live.tab("Ops")
-    expect(live.root.get_by_role("status")).to_contain_text("The rest need the kernel")
+    expect(live.root.get_by_role("status")).to_contain_text("The first 10 rows. The other")
 
 
 def test_a_value_is_loaded_on_request_and_its_slice_can_be_picked(live, step):
@@ -69,13 +69,13 @@ def test_a_value_is_recomputed_or_its_error_is_shown_and_stale_captures_are_mark
     expect(screen.section("Outputs")).to_contain_text("recomputed")
 
     batch.zero_()
-    step.show().refresh()
+    step.show()._catch_up()
     screen.page.evaluate("(stale) => viewer.setStatuses(stale)", step.show()._stale)
     screen.box("model.blocks.0.up").click()
     screen.section("Outputs").get_by_role("button", name="Values").click()
     expect(screen.section("Outputs").get_by_role("alert")).to_contain_text("batch")
     screen.button("1 stale").click()
-    expect(screen.section("Captures").get_by_role("listitem").filter(has_text="batch")).to_contain_text("mutated")
+    expect(screen.section("Changed since the trace").get_by_role("listitem")).to_have_text(["batch mutated"])
     screen.tab("Captures")
     expect(screen.root.get_by_role("row").filter(has_text="batch")).to_contain_text("mutated")
 

@@ -16,6 +16,7 @@ def table(columns, rows):
 def test_a_table_sorts_filters_and_shares_the_selection(saved):
     rows = saved.root.locator("tbody tr")
     saved.tab("Parameters")
+    expect(saved.inspector).to_have_count(0)
     saved.button("numel").click()
     expect(rows.first).to_contain_text("256")
     saved.root.get_by_label("Filter rows").fill("blocks.2 down")
@@ -45,12 +46,15 @@ def test_rows_beyond_the_snapshot_come_from_the_kernel(live, step):
 def test_the_memory_tab_shows_the_peak_and_leads_to_an_operator(saved, step):
     saved.tab("Memory")
     weights = step.parameters()["nbytes"].sum() / 1024
-    expect(saved.root).to_contain_text(f"Parameters {weights:.3} KiB")
+    expect(saved.root).to_contain_text(f"Parameters up to {weights:.3} KiB")
     chart = saved.root.get_by_role("slider")
     expect(saved.root).to_contain_text("Peak")
     expect(chart).to_contain_text("backward")
     chart.click(position={"x": 67, "y": 100})
     expect(saved.inspector).to_contain_text("aten.embedding")
+    for name in ("Parameters", "Optimizer state", "Gradients"):
+        saved.root.get_by_role("button", name=name).click()
+    expect(saved.root).to_contain_text(f"Peak {step.saved_bytes / 1024:.3g} KiB")
 
 
 def test_a_table_scrolls_through_a_million_rows_with_few_elements(page, tmp_path):

@@ -4,16 +4,18 @@ import type { RefObject } from "preact";
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { colouringOf } from "../colouring";
 import type { Controller, Move } from "../controller";
+import { classes } from "../format";
 import { useSize } from "../hooks";
 import type { Scene } from "../layout/scene";
 import { neighbours } from "../neighbours";
 import { IconButton } from "../panels/Icon";
 import type { Hit } from "../wire";
+import { Breadcrumbs } from "./Breadcrumbs";
 import { Camera } from "./camera";
-import { Below, Breadcrumbs, Legend, Status } from "./Floating";
+import { FurtherDown, Legend, Status } from "./Floating";
 import { actionFor } from "./keys";
 import { Minimap } from "./Minimap";
-import { classes, FrameView, type Marks } from "./Picture";
+import { FrameView, type Marks } from "./Picture";
 
 function hitCounts(hits: readonly Hit[]): Marks["hits"] {
   const counts = new Map(hits.map(({ key }) => [key, { own: true, inside: 0 }]));
@@ -24,7 +26,7 @@ function hitCounts(hits: readonly Hit[]): Marks["hits"] {
 }
 
 function useMarks(view: Controller): Marks {
-  const { scene, overlay, hits, trail, loading, measure } = view;
+  const { scene, overlay, hits, trail, loading } = view;
   const { selection, colouring: name } = view.state;
   const colouring = useMemo(() => {
     const closed = [...(scene?.boxes.values() ?? [])].filter((box) => !box.inside).map((box) => box.node);
@@ -39,7 +41,6 @@ function useMarks(view: Controller): Marks {
       colouring,
       loading,
       waiting: view.source.waiting,
-      measure,
     }),
     [view, scene, selection, hits, trail, colouring, loading.size],
   );
@@ -76,7 +77,7 @@ function useInput(view: Controller, camera: Camera | null) {
     const [box, first] = [view.scene?.boxes.get(key ?? ""), event.detail % 2 === 1 || event.detail === 0];
     if (first) beganOnControl.current = Boolean(action);
     if (key === null || !box) view.select(null);
-    else if (action === "next" || action === "previous") view.step(key, action === "next" ? 1 : -1);
+    else if (action === "next" || action === "previous") view.step(key, action === "next" ? 1 : -1, true);
     else if (first && action === "toggle") view.toggle(key);
     else if (first && action === "unfold") view.unfold(key);
     else if (first) view.select(key);
@@ -102,7 +103,7 @@ export function Canvas({ view, legend = true }: { view: Controller; legend?: boo
   const colouring = legend && marks.colouring;
   return (
     <div class="tx-canvas" onPointerEnter={() => view.engine.warm()} onPointerLeave={() => setHinted(false)}>
-      <Breadcrumbs view={view} />
+      <Breadcrumbs view={view} camera={camera} />
       <div
         class="tx-surface"
         role="application"
@@ -122,12 +123,13 @@ export function Canvas({ view, legend = true }: { view: Controller; legend?: boo
       </span>
       {scene?.boxes.size === 0 && <p class="tx-empty">No tensor work was recorded.</p>}
       {hinted && <p class="tx-float tx-hint">Click to scroll the graph. Ctrl + wheel zooms.</p>}
-      {colouring ? <Legend colouring={colouring} /> : camera && <Below view={view} camera={camera} />}
+      {colouring ? <Legend colouring={colouring} /> : camera && <FurtherDown view={view} camera={camera} />}
       {scene && camera && <Minimap scene={scene} camera={camera} selection={marks.selection} />}
       <Status view={view} />
       <div class="tx-float tx-zoom">
         <IconButton icon="plus" label="Zoom in" onClick={() => camera?.zoomBy(1.25)} />
         <IconButton icon="minus" label="Zoom out" onClick={() => camera?.zoomBy(0.8)} />
+        <IconButton icon="home" label="Back to the first view" onClick={() => view.reset()} />
         <IconButton icon="fit" label="Fit to view" onClick={() => scene && camera?.fit(scene)} />
       </div>
     </div>

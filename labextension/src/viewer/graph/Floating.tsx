@@ -1,41 +1,20 @@
-// What lies around the picture: where you are, what the colours mean, and what the view is waiting for.
+// What floats above the picture: what is out of sight, what the colours mean, and what the view is waiting for.
 
 import type { Colouring } from "../colouring";
 import type { Controller } from "../controller";
 import { useChanges, useTicks } from "../hooks";
 import { IconButton } from "../panels/Icon";
+import { Message } from "../panels/text";
 import type { Camera } from "./camera";
 
-export function Breadcrumbs({ view }: { view: Controller }) {
-  const { source, state, options } = view;
-  const key = state.selection ?? options.snapshot.overview.focus ?? "";
-  const node = key && (state.selection !== null || view.scene?.boxes.has(key)) && source.nodes.get(key);
-  const path = [options.snapshot.overview.root, ...(node ? [...source.around(key), node] : [])];
-  return (
-    <nav class="tx-crumbs" aria-label="Breadcrumbs">
-      {path.map(({ key, label }) => (
-        <button
-          key={key}
-          type="button"
-          title={label}
-          aria-current={key === state.selection ? "location" : undefined}
-          onClick={() => view.goTo(key)}
-        >
-          {label}
-        </button>
-      ))}
-    </nav>
-  );
-}
-
 /** In the first view, names the last steps of the cell if they are out of sight below. */
-export function Below({ view, camera }: { view: Controller; camera: Camera }) {
+export function FurtherDown({ view, camera }: { view: Controller; camera: Camera }) {
   useChanges(camera);
   const { y, height } = camera.seen;
   const hidden = view.scene?.root.boxes.filter((box) => box.y > y + height && box.node.ops) ?? [];
   return camera.touched || hidden.length === 0 ? null : (
-    <nav class="tx-float tx-crumbs tx-below" aria-label="Further down">
-      ↓
+    <nav class="tx-float tx-below" aria-label="Further down">
+      <span>↓</span>
       {hidden.slice(-3).map(({ node }) => (
         <button key={node.key} type="button" onClick={() => view.goTo(node.key)}>
           {node.label}
@@ -86,7 +65,9 @@ export function Status({ view }: { view: Controller }) {
   }
   return message === null ? null : (
     <div class="tx-float tx-status" role="status">
-      {message}
+      <span>
+        <Message text={message} />
+      </span>
       <IconButton icon="close" label="Dismiss" onClick={() => view.set({ message: null })} />
     </div>
   );

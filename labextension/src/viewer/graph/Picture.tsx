@@ -2,9 +2,10 @@
 
 import type { ComponentChildren } from "preact";
 import type { Colouring } from "../colouring";
+import { classes } from "../format";
 import type { Line } from "../layout/lines";
 import type { Box, Frame } from "../layout/scene";
-import { BOX_HEIGHT, type Measure, STEPPER_WIDTH, TOGGLE_WIDTH } from "../layout/text";
+import { BOX_HEIGHT, measure, STEPPER_WIDTH, TOGGLE_WIDTH } from "../layout/text";
 import type { Node } from "../wire";
 
 /** All that changes a picture's look and not its layout. */
@@ -17,11 +18,12 @@ export interface Marks {
   readonly colouring: Colouring | null;
   readonly loading: ReadonlySet<string>;
   readonly waiting: string;
-  readonly measure: Measure;
 }
 
+/** From left to right. */
+type Span = readonly [number, number];
+
 const MIDDLE = BOX_HEIGHT / 2;
-export const classes = (...names: Array<string | false | null | undefined>) => names.filter(Boolean).join(" ");
 
 function Control(props: { action: string; label: string; x: number; width: number; children: ComponentChildren }) {
   return (
@@ -75,7 +77,7 @@ function badgesOf(box: Box, marks: Marks): Array<{ kind: string; text: string }>
 function Badges({ box, marks }: { box: Box; marks: Marks }) {
   const badges = badgesOf(box, marks).map((badge) => ({
     ...badge,
-    width: Math.max(14, marks.measure(badge.text, "small") + 8),
+    width: Math.max(14, measure(badge.text, "small") + 8),
   }));
   // At the right corner, but clear of the arrow in the middle.
   let next = Math.max(
@@ -112,7 +114,7 @@ function BoxView({ box, marks }: { box: Box; marks: Marks }) {
   const { node, inside, width, height, title } = box;
   const paint = inside ? undefined : marks.colouring?.paint(node);
   const rx = ["input", "output"].includes(node.kind) ? MIDDLE : inside ? 9 : 6;
-  const name = classes(node.label, node.caption);
+  const name = `${node.label} ${node.caption ?? ""}`.trim();
   return (
     <g transform={`translate(${box.x} ${box.y})`}>
       <g
@@ -145,7 +147,7 @@ function BoxView({ box, marks }: { box: Box; marks: Marks }) {
 }
 
 /** The parts of an open box's heading that hold text. */
-function coverOf({ title, node, width }: Box): Array<[number, number]> {
+function coverOf({ title, node, width }: Box): Span[] {
   return node.kind === "repeat"
     ? [
         [0, title.width - 6],
@@ -154,7 +156,7 @@ function coverOf({ title, node, width }: Box): Array<[number, number]> {
     : [[0, title.width - 6]];
 }
 
-function LineView({ line, marks, cover }: { line: Line; marks: Marks; cover: Array<[number, number]> }) {
+function LineView({ line, marks, cover }: { line: Line; marks: Marks; cover: readonly Span[] }) {
   const { from, to, edges } = line.wire;
   const role = marks.neighbours.get(line);
   const dim = marks.trail && [from, to].some((end) => end.kind === "box" && !marks.trail?.has(end.item));
@@ -169,9 +171,9 @@ function LineView({ line, marks, cover }: { line: Line; marks: Marks; cover: Arr
   );
 }
 
-export function FrameView(props: { frame: Frame; marks: Marks; cover?: Array<[number, number]> }) {
+export function FrameView(props: { frame: Frame; marks: Marks; cover?: readonly Span[] }) {
   const { frame, marks } = props;
-  const cover = (props.cover ?? []).map(([left, right]): [number, number] => [left - frame.shift, right - frame.shift]);
+  const cover = (props.cover ?? []).map(([left, right]): Span => [left - frame.shift, right - frame.shift]);
   const lines = frame.lines.toSorted((a, b) => Number(marks.neighbours.has(a)) - Number(marks.neighbours.has(b)));
   return (
     <g transform={`translate(${frame.shift} 0)`}>

@@ -4,12 +4,14 @@ import { type Selection, select } from "d3-selection";
 import { type D3ZoomEvent, type ZoomBehavior, type ZoomTransform, zoom, zoomIdentity } from "d3-zoom";
 import { clamp } from "../collections";
 import type { Move } from "../controller";
-import type { Rect, Scene } from "../layout/scene";
+import type { Box, Rect, Scene } from "../layout/scene";
 import { Observable } from "../observable";
 
 const ZOOM_RANGE: [number, number] = [0.02, 3];
 /** Below this, a first view would be too small to read. */
 const READABLE = 0.85;
+/** A first view is made this small only if all of the picture then shows. */
+const LEGIBLE = 0.7;
 const MARGIN = 14;
 
 /** Where to put one axis: the focus in the middle, but with no empty space at an end while there is more to show. */
@@ -103,7 +105,7 @@ export class Camera extends Observable {
     const box = scene.boxes.get(move.key ?? "");
     if (move.kind === "start") this.start(scene, box);
     else if (box && move.kind === "hold") this.hold(move, box, before?.boxes.get(move.key) ?? box);
-    else if (box) this.show(scene, box, before === scene);
+    else if (box) this.show(scene, box, before);
   }
 
   /** Keeps a box's heading under the pointer. One that opens past the right edge slides left, within that rule. */
@@ -117,9 +119,9 @@ export class Camera extends Observable {
 
   private start(scene: Scene, focus?: Rect): void {
     const [width, height] = this.size;
-    const k = clamp(Math.min(width / scene.root.width, height / scene.root.height), READABLE, 1);
+    const fitting = Math.min(width / scene.root.width, height / scene.root.height, 1);
     // If the whole picture cannot be shown anyway, nothing is gained by making it smaller than its width asks.
-    const scale = k * scene.root.height > height ? clamp(width / scene.root.width, READABLE, 1) : k;
+    const scale = fitting < LEGIBLE ? clamp(width / scene.root.width, READABLE, 1) : fitting;
     const whole = focus ?? { ...scene.root, x: 0, y: 0 };
     // Of a box that is too wide, show the left side, where the titles are, unless the first thing in it is far off.
     const inner = [...scene.boxes.values()].filter((box) => !box.inside && box.y >= whole.y && box.x >= whole.x);
@@ -129,12 +131,14 @@ export class Camera extends Observable {
     this.touched = false;
   }
 
-  private show(scene: Scene, box: Rect, glide: boolean): void {
+  private show(scene: Scene, box: Box, before: Scene | null): void {
     const [width, height] = this.size;
     const [left, top] = this.view.apply([box.x, box.y]);
     const [right, bottom] = this.view.apply([box.x + box.width, box.y + box.height]);
     const inView = left >= 0 && top >= 0 && right <= width && bottom <= height;
-    if (!inView || this.view.k < 0.5) this.centre(scene, box, Math.max(this.view.k, READABLE), glide);
+    // A box that has just appeared is in view only by chance, and may be at the very edge.
+    if (inView && this.view.k >= 0.5 && before?.boxes.has(box.node.key)) return;
+    this.centre(scene, box, Math.max(this.view.k, READABLE), before === scene);
   }
 
   private centre({ root }: Scene, box: Rect, k: number, glide: boolean): void {

@@ -15,6 +15,7 @@ export const SHORTCUTS: ReadonlyArray<readonly [string, string]> = [
   ["b", "to the backward box, and back"],
   ["/", "search"],
   ["+ − f", "zoom in, zoom out, fit"],
+  ["h", "back to the first view"],
   ["Shift+arrows", "pan"],
   ["Esc", "clear the selection, then leave the graph"],
 ];
@@ -45,7 +46,7 @@ function onSelection(view: Controller, key: string): Record<string, () => unknow
     a: () => repeat && view.unfold(repeat),
     u: () => view.follow(key, "upstream"),
     d: () => view.follow(key, "downstream"),
-    b: () => cross(view, key).catch((error) => view.set({ message: error.message })),
+    b: () => cross(view, key).catch(view.report),
     Escape: () => view.select(null),
   };
 }
@@ -63,6 +64,7 @@ export function actionFor(event: KeyboardEvent, view: Controller, camera: Camera
     "+": () => camera.zoomBy(1.25),
     "=": () => camera.zoomBy(1.25),
     "-": () => camera.zoomBy(0.8),
+    h: () => view.reset(),
     f: () => view.scene && camera.fit(view.scene),
     Escape: () => (event.target as HTMLElement).blur(),
     ...(selection !== null && onSelection(view, selection)),

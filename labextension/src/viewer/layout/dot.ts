@@ -50,7 +50,7 @@ function weight({ wire }: Route, upper: Item, lower: Item): number {
   return kinds.includes("lane") || kinds.includes("tag") || wire.edges[0]?.kind === "saved" ? 1 : upper.feeds ? 3 : 4;
 }
 
-export function toDot(rows: readonly Item[][], routes: readonly Route[]): string {
+function toDot(rows: readonly Item[][], routes: readonly Route[]): string {
   const names = new Map(rows.flat().map((one, index) => [one, `n${index}`]));
   const joined = new Set<number>();
   const edges = routes.flatMap((route) =>

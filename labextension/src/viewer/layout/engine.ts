@@ -25,15 +25,10 @@ export class Engine {
   private readonly known = new Map<string, Promise<string>>();
   private queue: Array<{ dot: string; resolve: (plain: string) => void; reject: (error: Error) => void }> = [];
 
-  /** The number of layouts that are waiting. */
-  get waiting(): number {
-    return this.queue.length;
-  }
-
   /** Starts the worker ahead of need. */
   warm(): Worker {
     clearTimeout(this.idle);
-    this.idle = setTimeout(() => (this.waiting > 0 ? this.warm() : this.stop()), IDLE_MS);
+    this.idle = setTimeout(() => (this.queue.length > 0 ? this.warm() : this.stop()), IDLE_MS);
     if (!this.worker) {
       [this.worker, spare] = [spare ?? newWorker(), undefined];
       this.worker.onerror = () => this.stop("This page does not let the layout worker run.");

@@ -46,7 +46,7 @@ export interface Scene {
   readonly frames: readonly Frame[];
 }
 
-export interface Tools {
+interface Tools {
   readonly levels: ReadonlyMap<string, Level>;
   readonly measure: Measure;
   readonly run: RunDot;
@@ -75,7 +75,6 @@ function extraItems(wires: readonly Wire[], measure: Measure): Map<Item, string>
 function joinsOf(track: Track): Line["joins"] {
   const name = (side: Side, stop?: Item) => {
     const end = side === "in" ? track.wire.to : track.wire.from;
-
     return portOffset(track, stop as Item, side) === undefined ? end.item : borderItem(end.item, side, end.port);
   };
   return [name("out", track.stops[0]), name("in", track.stops.at(-1))];

@@ -3,9 +3,10 @@
 import { clipped } from "../format";
 import type { Node } from "../wire";
 
-export const FONTS = { strong: "600 12.5px", plain: "400 12.5px", caption: "400 11.5px", small: "400 10.5px" };
-export const FAMILY = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif';
-export type Font = keyof typeof FONTS;
+/** As in the style sheets. */
+const FONTS = { strong: "600 12.5px", plain: "400 12.5px", caption: "400 11.5px", small: "400 10.5px" };
+const FAMILY = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif';
+type Font = keyof typeof FONTS;
 export type Measure = (text: string, font: Font) => number;
 
 export const BOX_HEIGHT = 30;
@@ -16,6 +17,7 @@ const MARGIN = 12;
 const SPACE = 7;
 /** Room for a line into the middle and one beside it. */
 const NARROWEST = 44;
+const MOST_REMEMBERED = 20_000;
 
 /** A box's words, each with its distance from the left side. */
 export interface Title {
@@ -23,7 +25,7 @@ export interface Title {
   readonly width: number;
 }
 
-export function titleOf(node: Node, measure: Measure): Title {
+export function titleOf(node: Node, widthOf: Measure): Title {
   const quiet = ["op", "call", "plumbing", "gap"].includes(node.kind);
   const times = (node.kind === "repeat" && /×\s?[\d,]+$/.exec(node.label)?.[0]) || "";
   const name = node.label.slice(0, node.label.length - times.length).trim();
@@ -37,7 +39,7 @@ export function titleOf(node: Node, measure: Measure): Title {
     .filter(({ text }) => text)
     .map((word) => {
       const placed = { ...word, x };
-      x += measure(word.text, word.font) + SPACE;
+      x += widthOf(word.text, word.font) + SPACE;
       return placed;
     });
   // An even width keeps a centred box on whole pixels.
@@ -46,15 +48,16 @@ export function titleOf(node: Node, measure: Measure): Title {
   return { words: words.map((word) => ({ ...word, x: word.x + slack / 2 })), width: width + slack };
 }
 
-export function canvasMeasure(): Measure {
-  const context = document.createElement("canvas").getContext("2d") as CanvasRenderingContext2D;
-  const known = new Map<string, number>();
-  return (text, font) => {
-    const id = `${font} ${text}`;
-    if (!known.has(id)) {
-      context.font = `${FONTS[font]} ${FAMILY}`;
-      known.set(id, Math.ceil(context.measureText(text).width));
-    }
-    return known.get(id) as number;
-  };
-}
+let context: OffscreenCanvasRenderingContext2D | undefined;
+const widths = new Map<string, number>();
+
+export const measure: Measure = (text, font) => {
+  const id = `${font} ${text}`;
+  if (!widths.has(id)) {
+    if (widths.size > MOST_REMEMBERED) widths.clear();
+    context ??= new OffscreenCanvas(1, 1).getContext("2d") as OffscreenCanvasRenderingContext2D;
+    context.font = `${FONTS[font]} ${FAMILY}`;
+    widths.set(id, Math.ceil(context.measureText(text).width));
+  }
+  return widths.get(id) as number;
+};

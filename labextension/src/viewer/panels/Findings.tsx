@@ -1,14 +1,11 @@
 // Findings as cards. A click goes to the box.
 
-import { sentence } from "../format";
+import { placeOf, sentence } from "../format";
 import type { Notice } from "../wire";
+import { Message } from "./text";
 
 const SIGNS = { error: "✕", warning: "!", info: "i" };
 const MOST_CARDS = 200;
-
-/** Messages put names between backticks. */
-const withCode = (message: string) =>
-  message.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? <code key={index}>{part}</code> : part));
 
 export function Findings({ notices, onGo }: { notices: readonly Notice[]; onGo?: (key: string) => void }) {
   return notices.slice(0, MOST_CARDS).map(({ kind, severity, message, key, site }, index) => {
@@ -20,8 +17,10 @@ export function Findings({ notices, onGo }: { notices: readonly Notice[]; onGo?:
           </span>
           {sentence(kind)}
         </b>
-        <span>{withCode(message)}</span>
-        {site && !message.includes(`line ${site.line}`) && <small>{`${site.file}, line ${site.line}`}</small>}
+        <span>
+          <Message text={message} />
+        </span>
+        {site && !message.includes(`line ${site.line}`) && <small>{placeOf(site)}</small>}
       </>
     );
     return key && onGo ? (

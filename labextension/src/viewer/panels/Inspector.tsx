@@ -2,11 +2,13 @@
 
 import type { ComponentChildren } from "preact";
 import type { Controller } from "../controller";
-import * as format from "../format";
+import { isCell, placeOf, sentence } from "../format";
 import { useAnswer, useTicks } from "../hooks";
-import type { Details, Node, Site } from "../wire";
+import type { Details, Site, Tensor } from "../wire";
 import { Findings } from "./Findings";
+import { StaleList, staleCaptures } from "./Stale";
 import { TensorList } from "./Tensors";
+import { Breakable, Facts, Message, Pairs } from "./text";
 
 const LISTS = [
   ["inputs", "Inputs"],
@@ -16,6 +18,7 @@ const LISTS = [
   ["kept", "Backward keeps"],
   ["not_needed", "Backward does not need"],
 ] as const;
+const STATE_ROLES = ["parameter", "buffer", "optimizer_state"];
 
 function Section({ title, children }: { title: string; children: ComponentChildren }) {
   return (
@@ -26,36 +29,18 @@ function Section({ title, children }: { title: string; children: ComponentChildr
   );
 }
 
-/** A box's phase and amounts, where they are known and worth a word. */
-export function Facts({ node }: { node: Node }) {
-  const facts = [
-    node.phase !== "forward" && node.phase,
-    node.ops && node.kind !== "op" && format.plural(node.ops, "op"),
-    node.parameters && `${format.count(node.parameters)} parameters`,
-    node.saved_bytes && `${format.bytes(node.saved_bytes)} saved`,
-    node.flops && format.flops(node.flops),
-    node.seconds && format.seconds(node.seconds),
-  ];
-  return (
-    <p class="tx-facts">
-      {facts.filter(Boolean).map((fact) => (
-        <span key={fact}>{fact}</span>
-      ))}
-    </p>
-  );
-}
-
 function SourceLine({ site, onJump }: { site: Site; onJump?: (site: Site) => void }) {
-  const place = `${site.file}, line ${site.line}`;
   return (
     <div class="tx-source">
       {site.text && <code>{site.text}</code>}
-      {onJump && /^cell \d+$/.test(site.file) ? (
+      {onJump && isCell(site) ? (
         <button type="button" class="tx-link" onClick={() => onJump(site)}>
-          {place}
+          {placeOf(site)}
         </button>
       ) : (
-        <small>{place}</small>
+        <small>
+          <Breakable text={placeOf(site)} />
+        </small>
       )}
     </div>
   );
@@ -70,7 +55,7 @@ function Actions({ view, details }: { view: Controller; details: Details }) {
       aria-pressed={view.trail?.direction === direction}
       onClick={() => view.follow(node.key, direction)}
     >
-      {format.sentence(direction)}
+      {sentence(direction)}
     </button>
   );
   return (
@@ -86,10 +71,13 @@ function Actions({ view, details }: { view: Controller; details: Details }) {
   );
 }
 
-/** A parameter is a capture too. It is listed once, with what both lists say of it. */
-function withoutRepeats({ captures = [], parameters = [] }: Details) {
+/** A parameter is a capture too. It is listed once, with what both lists say of it, or else left to the tables. */
+function withoutRepeats({ node, captures = [], parameters = [], omitted = [] }: Details) {
+  const sample = node.key === "" || omitted.some(([field]) => field === "captures");
+  const elsewhere = ({ name, role }: Tensor) =>
+    (sample && STATE_ROLES.includes(role)) || parameters.some((other) => other.name === name);
   return {
-    captures: captures.filter(({ name }) => !parameters.some((other) => other.name === name)),
+    captures: captures.filter((capture) => !elsewhere(capture)),
     parameters: parameters.map((own) => {
       const capture = captures.find(({ name }) => name === own.name);
       return capture ? { ...own, id: capture.id, note: [own.note, capture.note].filter(Boolean).join(", ") } : own;
@@ -99,11 +87,17 @@ function withoutRepeats({ captures = [], parameters = [] }: Details) {
 
 function Body({ view, details }: { view: Controller; details: Details }) {
   const { sites = [], attributes = [], notices = [] } = details;
+  const whole = details.node.key === "";
   const omitted = new Map(details.omitted);
   const lists = { ...details, ...withoutRepeats(details) };
   return (
     <>
-      <Findings notices={notices} />
+      {whole && staleCaptures(view).length > 0 && (
+        <Section title="Changed since the trace">
+          <StaleList view={view} />
+        </Section>
+      )}
+      <Findings notices={notices} onGo={whole ? (key) => view.goTo(key) : undefined} />
       {sites.length > 0 && (
         <Section title="Source">
           {sites.map((site) => (
@@ -111,12 +105,9 @@ function Body({ view, details }: { view: Controller; details: Details }) {
           ))}
         </Section>
       )}
-      {LISTS.filter(([field]) => details[field]?.length).map(([field, title]) => (
+      {LISTS.filter(([field]) => lists[field]?.length).map(([field, title]) => (
         <Section key={field} title={title}>
           <TensorList view={view} tensors={lists[field] ?? []} omitted={omitted.get(field) ?? 0} field={field} />
-          {field === "captures" && !omitted.has(field) && lists.captures.length < (details.captures?.length ?? 0) && (
-            <small>{lists.captures.length > 0 ? "and the" : "The"} parameters below</small>
-          )}
         </Section>
       ))}
       {attributes.length > 0 && (
@@ -125,14 +116,6 @@ function Body({ view, details }: { view: Controller; details: Details }) {
         </Section>
       )}
     </>
-  );
-}
-
-export function Pairs({ pairs }: { pairs: ReadonlyArray<readonly [string, string]> }) {
-  return (
-    <dl class="tx-pairs">
-      {pairs.flatMap(([name, text]) => [<dt key={name}>{name}</dt>, <dd key={`${name} is`}>{text}</dd>])}
-    </dl>
   );
 }
 
@@ -151,18 +134,26 @@ export function Inspector({ view }: { view: Controller }) {
             <h3>
               {details.node.label} <small>{details.node.caption}</small>
             </h3>
-            {details.module && details.module !== details.node.label && <p class="tx-path">{details.module}</p>}
+            {details.module && details.module !== details.node.label && (
+              <p class="tx-path">
+                <Breakable text={details.module} />
+              </p>
+            )}
             <Facts node={details.node} />
             {key ? (
               <Actions view={view} details={details} />
             ) : (
-              <p class="tx-note">Click a box to inspect it, and double-click to open it.</p>
+              <p class="tx-note">Click a box to inspect it. Double-click opens it.</p>
             )}
             <Body view={view} details={details} />
           </>
         )}
         {slow && <p class="tx-note">{source.waiting}</p>}
-        {key && answer.error && <p class="tx-note">{answer.error}</p>}
+        {key && answer.error && (
+          <p class="tx-note">
+            <Message text={answer.error} />
+          </p>
+        )}
       </div>
     </aside>
   );

@@ -3,7 +3,7 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { METRICS } from "../colouring";
 import type { Controller } from "../controller";
-import { count, messageOf } from "../format";
+import { count } from "../format";
 import type { Source } from "../source";
 import { withKey } from "../state";
 import type { Node } from "../wire";
@@ -19,9 +19,10 @@ interface Row {
   readonly open: boolean;
 }
 
-/** What the bars measure: the colouring if it is an amount, else operators. */
-function metricOf(view: Controller) {
-  const metric = METRICS[view.state.colouring];
+/** What the bars measure: the colouring if it is an amount, or else the most telling amount that the trace has. */
+function metricOf({ state, overview }: Controller) {
+  const known = [METRICS.seconds, METRICS.flops].find((metric) => metric?.read(overview.root));
+  const metric = METRICS[state.colouring]?.show ? METRICS[state.colouring] : known;
   return metric?.show ? { ...metric, show: metric.show } : OPERATORS;
 }
 
@@ -44,7 +45,7 @@ function OutlineRow(props: { view: Controller; row: Row; stop: boolean; onToggle
   const { view, row, onToggle } = props;
   const { node, depth, open } = row;
   const [metric, selected] = [metricOf(view), node.key === view.state.selection];
-  const [amount, total] = [node, view.options.snapshot.overview.root].map((box) => Number(metric.read(box) ?? 0));
+  const [amount, total] = [node, view.overview.root].map((box) => Number(metric.read(box) ?? 0));
   const problem = node.failed ? "error" : node.severity !== "info" && node.severity;
   const element = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => keepInView(selected ? element.current : null), [selected]);
@@ -92,10 +93,7 @@ export function Outline({ view }: { view: Controller }) {
     setExpanded((keys) => source.around(selection ?? "").reduce((all, { key }) => withKey(all, key, true), keys));
   }, [source, selection]);
   const toggle = ({ node, open }: Row) =>
-    source.level(node.key).then(
-      () => setExpanded((keys) => [...withKey(keys, node.key, !open)]),
-      (error) => view.set({ message: messageOf(error) }),
-    );
+    source.level(node.key).then(() => setExpanded((keys) => [...withKey(keys, node.key, !open)]), view.report);
   const rows = rowsOf(source, expanded);
   const stop = rows.find(({ node }) => node.key === selection) ?? rows[0];
   return (

@@ -11,7 +11,7 @@ import { rove } from "./controls";
 
 const TYPING_MS = 30;
 
-export interface Found {
+interface Found {
   readonly hits: readonly Hit[];
   readonly note: string;
 }
@@ -44,7 +44,7 @@ export function useSearch(view: Controller, query: string): Found {
   const rest = all.waiting
     ? `. ${source.waiting}`
     : partial && !source.connected
-      ? ". Deeper ones need the kernel."
+      ? ". A full search needs the kernel."
       : "";
   return { hits, note: known.error ?? all.error ?? amount + rest };
 }

@@ -4,25 +4,11 @@ import { useState } from "preact/hooks";
 import type { Controller } from "../controller";
 import { bytes, whole } from "../format";
 import type { Tensor } from "../wire";
+import { isStale, StatusMark, statusOf } from "./Stale";
+import { Breakable } from "./text";
 import { StatsLine, Value } from "./Value";
 
 const AT_FIRST = 6;
-const STATUSES = {
-  updated: "was written by the traced code itself",
-  mutated: "has been changed in place since",
-  rebound: "names something else now",
-  gone: "no longer exists",
-};
-
-/** A weight that the traced step updated has changed, but that is no news. */
-export const isStale = (status: string) => status !== "same" && status !== "updated";
-
-/** A Python value has no id, and goes by its name. */
-const statusOf = ({ stale }: Controller, { id, name }: Tensor) =>
-  (Object.hasOwn(stale, id ?? name) && stale[String(id ?? name)]) || "same";
-
-/** Lets a long path wrap at its dots. */
-const breakable = (name: string) => name.split(/(?<=\.)/).flatMap((part, index) => [part, <wbr key={index} />]);
 
 function Note({ view, text }: { view: Controller; text: string }) {
   const { onJump } = view.options;
@@ -46,22 +32,18 @@ function Row({ view, tensor, field }: { view: Controller; tensor: Tensor; field:
   return (
     <li class="tx-tensor">
       <div>
-        <b>{breakable(name)}</b>
-        {status !== "same" && (
-          <mark class={isStale(status) ? "tx-stale" : "tx-stale tx-info"} title={`${name} ${STATUSES[status]}`}>
-            {" "}
-            {isStale(status) ? status : "mutated"}
-          </mark>
-        )}
-
+        <b>
+          <Breakable text={name} />
+        </b>
         {loadable && (
-          <button type="button" class="tx-link" aria-expanded={shown} onClick={() => setShown(!shown)}>
+          <button type="button" class="tx-link tx-load" aria-expanded={shown} onClick={() => setShown(!shown)}>
             {shown ? "Hide" : "Values"}
           </button>
         )}
       </div>
       <p>
-        <code>{meta}</code> {typeof nbytes === "number" && <small class="tx-size">{bytes(nbytes)}</small>}
+        <code>{meta}</code> {typeof nbytes === "number" && <small class="tx-size">· {bytes(nbytes)}</small>}{" "}
+        {status && <StatusMark status={status} />}
       </p>
       {stats && !shown && <StatsLine stats={stats} />}
       {note && <Note view={view} text={note} />}
@@ -99,7 +81,7 @@ export function TensorList(props: { view: Controller; tensors: readonly Tensor[]
       ) : (
         omitted > 0 && (
           <li class="tx-note">
-            and {whole(omitted)} more{field === "captures" && ", counting parameters and buffers"}
+            {field === "captures" ? "The rest are in the Captures tab." : `and ${whole(omitted)} more`}
           </li>
         )
       )}

@@ -1,11 +1,12 @@
 // A tensor's data, loaded on request: statistics, a histogram, and a heat map of one slice.
 
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { clamp, largest } from "../collections";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { clamp, largest, least } from "../collections";
 import { number, plural, whole } from "../format";
 import { useAnswer } from "../hooks";
 import type { Source } from "../source";
 import type { Stats, ValueSlice } from "../wire";
+import { Message } from "./text";
 
 const PROVENANCE = {
   kept: "kept while tracing",
@@ -20,8 +21,8 @@ export function StatsLine({ stats }: { stats: Stats }) {
     <p class="tx-stats">
       {moments.map(([name, value]) => value !== null && <span key={name}>{`${name} ${number(value)}`}</span>)}
       {stats.zeros > 0 && <span>{plural(stats.zeros, "zero")}</span>}
-      {stats.nans > 0 && <mark class="tx-stale tx-error">{whole(stats.nans)} NaN</mark>}
-      {stats.infs > 0 && <mark class="tx-stale">{whole(stats.infs)} inf</mark>}
+      {stats.nans > 0 && <mark class="tx-mark tx-error">{whole(stats.nans)} NaN</mark>}
+      {stats.infs > 0 && <mark class="tx-mark">{whole(stats.infs)} inf</mark>}
     </p>
   );
 }
@@ -52,24 +53,34 @@ function Histogram({ value: { histogram, stats } }: { value: ValueSlice }) {
   );
 }
 
-/** Blue below zero and orange above, fading to the background, so that it suits both themes. */
-function pixel(cell: ValueSlice["cells"][number][number], reach: number): number[] {
-  if (typeof cell !== "number") return cell === "nan" ? [220, 30, 200, 255] : [120, 120, 120, 255];
-  return [...(cell < 0 ? [40, 110, 235] : [240, 110, 30]), (255 * Math.abs(cell)) / reach];
+type HeatCell = ValueSlice["cells"][number][number];
+
+/**
+ * Blue below zero and orange above, fading to the background, so that it suits both themes. Numbers of one sign fade
+ * at the smallest of them, or those far from zero would all look alike.
+ */
+export function heatScale(cells: readonly HeatCell[]): { pixel: (cell: HeatCell) => number[]; key: string } {
+  const finite = cells.filter((cell) => typeof cell === "number");
+  const [low, high] = finite.length > 0 ? [least(finite), largest(finite)] : [0, 0];
+  const [faintest, strongest] = [low < high ? Math.max(0, low, -high) : 0, Math.max(-low, high)];
+  const pixel = (cell: HeatCell) => {
+    if (typeof cell !== "number") return cell === "nan" ? [220, 30, 200, 255] : [120, 120, 120, 255];
+    const strength = (Math.abs(cell) - faintest) / (strongest - faintest || 1);
+    return [...(cell < 0 ? [40, 110, 235] : [240, 110, 30]), 255 * strength];
+  };
+  const [from, to] = [`${low < 0 ? "blue " : ""}${number(low)}`, `${high > 0 ? "orange " : ""}${number(high)}`];
+  return { pixel, key: `${from} to ${to}${cells.includes("nan") ? ", NaN magenta" : ""}` };
 }
 
 function HeatMap({ value: { cells, step } }: { value: ValueSlice }) {
   const canvas = useRef<HTMLCanvasElement>(null);
   const [pointed, setPointed] = useState("");
-  const [rows, columns, flat] = [cells.length, cells[0]?.length ?? 0, cells.flat()];
-  const reach = largest(
-    flat.map((cell) => (typeof cell === "number" ? Math.abs(cell) : 0)),
-    0,
-  );
+  const [rows, columns] = [cells.length, cells[0]?.length ?? 0];
+  const { pixel, key } = useMemo(() => heatScale(cells.flat()), [cells]);
   useLayoutEffect(() => {
-    const data = new Uint8ClampedArray(cells.flat().flatMap((cell) => pixel(cell, reach || 1)));
+    const data = new Uint8ClampedArray(cells.flat().flatMap(pixel));
     canvas.current?.getContext("2d")?.putImageData(new ImageData(data, columns, rows), 0, 0);
-  }, [cells, reach, columns, rows]);
+  }, [cells]);
   const onMove = ({ offsetX, offsetY, currentTarget }: PointerEvent) => {
     const { clientWidth, clientHeight } = currentTarget as Element;
     const row = clamp(Math.floor((offsetY / clientHeight) * rows), 0, rows - 1);
@@ -77,7 +88,6 @@ function HeatMap({ value: { cells, step } }: { value: ValueSlice }) {
     const cell = cells[row]?.[column];
     setPointed(`[${row * step[0]}, ${column * step[1]}] ${typeof cell === "number" ? number(cell) : cell}`);
   };
-  const key = `blue ${number(-reach || 0)} to orange ${number(reach)}${flat.includes("nan") ? ", NaN magenta" : ""}`;
   return (
     <>
       <canvas
@@ -92,7 +102,11 @@ function HeatMap({ value: { cells, step } }: { value: ValueSlice }) {
       />
       <p class="tx-axis">
         <span>{pointed || key}</span>
-        <span>{step[0] * step[1] > 1 && `${step[0]} × ${step[1]} a cell`}</span>
+        {step[0] * step[1] > 1 && (
+          <span title="Each cell is the element of largest magnitude in a block of this size">
+            peaks of {step[0]} × {step[1]}
+          </span>
+        )}
       </p>
     </>
   );
@@ -104,7 +118,7 @@ export function Value({ source, id }: { source: Source; id: number }) {
   if (error)
     return (
       <p class="tx-value tx-note" role="alert">
-        {error}
+        <Message text={error} />
       </p>
     );
   if (!value) return <p class="tx-value tx-note">Waiting for the kernel…</p>;

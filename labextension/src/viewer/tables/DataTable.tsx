@@ -1,28 +1,32 @@
 // A table of any length that sorts and filters. Only the rows on screen exist, and they are asked for by the page.
 
 import type { ComponentChildren } from "preact";
-import { useLayoutEffect, useState } from "preact/hooks";
-import { clamp, largest } from "../collections";
-import { plural, whole } from "../format";
+import { useLayoutEffect, useMemo, useState } from "preact/hooks";
+import { clamp, distinct, largest } from "../collections";
+import { plural, sentence, whole } from "../format";
 import { useAnswer, useTicks } from "../hooks";
+import { measure } from "../layout/text";
 import type { Table } from "../wire";
 import { cellText } from "./cells";
 import type { Cell, Query } from "./query";
 import { useScrolling } from "./scrolling";
 
 const PAGE = 50;
+/** The rows that decide a column's width, and the room around its text. */
+const [SAMPLE, PADDING] = [200, 20];
 
-export interface Props {
+interface Props {
   readonly label: string;
   /** The first rows, which decide the columns' widths. */
   readonly table: Table;
   readonly load: (query: Query) => Promise<Table>;
-  /** Rows are asked for again when this changes, or the table. */
-  readonly version?: unknown;
+  /** Whether `load` reaches rows that `table` lacks. */
+  readonly connected?: boolean;
   readonly selection?: string | null;
+  /** Whether a row's box lies inside the selected one. */
+  readonly inSelection?: (key: string) => boolean;
   readonly onPick?: (key: string) => void;
   readonly onOpen?: (key: string) => void;
-  readonly note?: string;
   /** What to say while rows are slow to come. */
   readonly waiting?: string;
   /** Draws a cell as something other than text. */
@@ -30,15 +34,13 @@ export interface Props {
   readonly widths?: Readonly<Record<string, number>>;
 }
 
-function columnsOf({ table, widths }: Props) {
-  const sample = table.rows.slice(0, 200);
+function columnsOf(table: Table, widths: Props["widths"]) {
+  const sample = table.rows.slice(0, SAMPLE);
   return table.columns.map((name, index) => {
     const cells = sample.map((row) => row[index] ?? null);
-    const letters = largest(
-      cells.map((cell) => cellText(name, cell).length),
-      5,
-    );
-    const width = widths?.[name] ?? clamp(Math.max(letters, name.length + 2) * 6.9 + 20, 56, 340);
+    const longest = distinct(cells.map((cell) => cellText(name, cell))).sort((a, b) => b.length - a.length);
+    const texts = [measure(`${name} ↓`, "strong"), ...longest.slice(0, 5).map((text) => measure(text, "plain"))];
+    const width = widths?.[name] ?? clamp(largest(texts) + PADDING, 56, 380);
     return { name, width, numeric: !widths?.[name] && cells.some((cell) => typeof cell === "number") };
   });
 }
@@ -76,7 +78,11 @@ function Cells({ columns, cells, custom }: { columns: Column[]; cells?: readonly
 }
 
 /** The rows around those on screen, and a cursor among them. It starts at the selection, if that is a held row. */
-function useRows({ table, load, version, selection, onPick, onOpen }: Props, order: Order, filter: string) {
+function useRows(
+  { table, load, connected, selection, inSelection, onPick, onOpen }: Props,
+  order: Order,
+  filter: string,
+) {
   const [total, setTotal] = useState(table.total);
   const [cursor, setCursor] = useState(-1);
   const scrolling = useScrolling(total);
@@ -84,12 +90,13 @@ function useRows({ table, load, version, selection, onPick, onOpen }: Props, ord
   const [start, count] = [first - (first % PAGE), PAGE * (2 + Math.ceil(fitting / PAGE))];
   const answer = useAnswer(
     () => load({ ...order, filter, start, count }),
-    [order, filter, start, count, table, version],
+    [order, filter, start, count, table, connected],
   );
   const page = answer.value;
   useLayoutEffect(() => page && setTotal(page.total), [page]);
   useLayoutEffect(() => {
-    const row = selection && !order.sort && !filter ? table.keys.indexOf(selection) : -1;
+    const keys = selection && !order.sort && !filter ? table.keys : [];
+    const row = keys.findIndex((key) => key && (key === selection || inSelection?.(key)));
     setCursor(row);
     show(Math.max(0, row));
   }, [order, filter]);
@@ -133,22 +140,24 @@ export function DataTable(props: Props) {
   const [filter, setFilter] = useState("");
   const list = useRows(props, order, filter);
   const slow = useTicks(list.answer.waiting) > 0;
-  const columns = columnsOf(props);
-  const amount = (filter ? `${whole(list.total)} of ` : "") + plural(props.table.total, "row");
+  const { table, label, connected, widths } = props;
+  const columns = useMemo(() => columnsOf(table, widths), [table, widths]);
+  const cut = table.rows.length < table.total && !connected;
+  const rows = cut
+    ? `the first ${plural(table.rows.length, "row")}. The other ${whole(table.total - table.rows.length)} need the kernel.`
+    : plural(table.total, "row");
+  const amount = filter ? `${whole(list.total)} of ${rows}` : sentence(rows);
+  const isWithin = (key?: string | null) => Boolean(key && props.inSelection?.(key));
   const tracks = columns.map(({ width }) => `minmax(${width}px, ${width}fr)`).join(" ");
   return (
     <div class="tx-table">
-      <FilterBar
-        filter={filter}
-        onFilter={setFilter}
-        status={list.answer.error ?? (slow ? props.waiting : (props.note ?? amount))}
-      />
+      <FilterBar filter={filter} onFilter={setFilter} status={list.answer.error ?? (slow ? props.waiting : amount)} />
       <section
         ref={list.scroller}
         class="tx-scroll"
         // biome-ignore lint/a11y/noNoninteractiveTabindex: the arrow keys move through the rows
         tabIndex={0}
-        aria-label={props.label}
+        aria-label={label}
         onScroll={list.onScroll}
         onKeyDown={list.onKeyDown}
       >
@@ -160,6 +169,7 @@ export function DataTable(props: Props) {
                 key={row}
                 aria-rowindex={row + 2}
                 aria-selected={Boolean(props.selection) && list.keyAt(row) === props.selection}
+                class={isWithin(list.keyAt(row)) ? "tx-within" : undefined}
                 aria-current={row === list.cursor}
                 onClick={() => list.pick(row)}
                 onDblClick={() => list.pick(row, true)}
@@ -169,6 +179,7 @@ export function DataTable(props: Props) {
             ))}
           </tbody>
         </table>
+        {table.total === 0 && <p class="tx-empty">No {label.toLowerCase()}.</p>}
       </section>
     </div>
   );

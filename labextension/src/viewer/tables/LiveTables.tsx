@@ -2,16 +2,17 @@
 
 import { useMemo, useState } from "preact/hooks";
 import { groupBy, largest, least } from "../collections";
-import { number, sentence } from "../format";
+import { bytes, number, parameters, sentence } from "../format";
 import type { TablesOptions } from "../options";
 import { Tabs } from "../panels/controls";
-import { Shell } from "../Shell";
+import { Connection, Shell } from "../Shell";
 import type { Table } from "../wire";
 import { DataTable } from "./DataTable";
 import { type Cell, localPage } from "./query";
 
 const TRENDS = ["grad_norm", "update_ratio"];
 const [WIDTH, HEIGHT] = [130, 18];
+const WIDTHS = Object.fromEntries(TRENDS.map((name) => [name, WIDTH + 90]));
 
 /** These amounts span decades, so the scale is logarithmic. A step without a finite, positive value breaks the line. */
 export function sparkPath(values: readonly Cell[]): string {
@@ -49,9 +50,31 @@ function History({ history }: { history: Table }) {
       </>
     );
   };
-  const widths = Object.fromEntries(TRENDS.map((name) => [name, WIDTH + 90]));
-  const load = async (query: Parameters<typeof localPage>[1]) => localPage(table, query);
-  return <DataTable label="History" table={table} load={load} custom={custom} widths={widths} />;
+  return (
+    <DataTable
+      label="History"
+      table={table}
+      load={async (query) => localPage(table, query)}
+      custom={custom}
+      widths={WIDTHS}
+    />
+  );
+}
+
+/** The headline of a model, from its table of parameters. */
+function Totals({ table }: { table?: Table }) {
+  if (!table?.total || table.rows.length < table.total) return null;
+  const { columns, rows } = table;
+  const cell = (row: readonly Cell[], name: string) => Number(row[columns.indexOf(name)] ?? Number.NaN);
+  const sum = (name: string, among = rows) => among.reduce((total, row) => total + cell(row, name), 0);
+  const frozen = rows.filter((row) => cell(row, "stop_gradient"));
+  // A lazy module's size is unknown, and then so is the total.
+  return Number.isNaN(sum("numel") + sum("nbytes")) ? null : (
+    <p class="tx-facts">
+      <span>{parameters(sum("numel"), sum("numel", frozen))}</span>
+      <span>{bytes(sum("nbytes"))}</span>
+    </p>
+  );
 }
 
 export function LiveTables({ title, tables, live = false, fill }: TablesOptions) {
@@ -62,6 +85,7 @@ export function LiveTables({ title, tables, live = false, fill }: TablesOptions)
     <Shell live={live} fill={fill} kind="tables">
       <header class="tx-bar">
         <h2>{title}</h2>
+        <Totals table={new Map(tables).get("parameters")} />
       </header>
       <div class="tx-centre">
         {table && name === "history" && <History history={table} />}
@@ -71,6 +95,7 @@ export function LiveTables({ title, tables, live = false, fill }: TablesOptions)
       </div>
       <footer class="tx-foot">
         <Tabs label="Tables" tabs={tabs} current={name} onChange={setChosen} />
+        <Connection live={live} />
       </footer>
     </Shell>
   );

@@ -1,9 +1,10 @@
-// Memory along the step, as stacked areas.
+// Memory along the step, as stacked areas. Hiding the large ones enlarges the rest.
 
 import { useMemo, useRef, useState } from "preact/hooks";
 import { clamp, largest } from "../collections";
 import { bytes, sentence, whole } from "../format";
 import { useSize } from "../hooks";
+import { withKey } from "../state";
 import type { Table } from "../wire";
 
 const SERIES = [
@@ -16,6 +17,8 @@ const [LEFT, RIGHT, TOP, BOTTOM] = [66, 14, 26, 26];
 
 const paint = (colour: string) => ({ "--tx-paint": `color-mix(in srgb, var(--tx-${colour}) 55%, var(--tx-ground))` });
 
+type Scale = (value: number) => number;
+
 interface Moment {
   readonly op: number;
   readonly phase: string;
@@ -23,10 +26,10 @@ interface Moment {
   readonly total: number;
 }
 
-function momentsOf({ columns, rows }: Table): Moment[] {
+function momentsOf({ columns, rows }: Table, hidden: readonly string[]): Moment[] {
   return rows.map((row) => {
     const cell = (name: string) => row[columns.indexOf(name)];
-    const amounts = SERIES.map(([name]) => Number(cell(name) ?? 0));
+    const amounts = SERIES.map(([name]) => (hidden.includes(name) ? 0 : Number(cell(name) ?? 0)));
     return { op: Number(cell("op")), phase: String(cell("phase")), amounts, total: amounts.reduce((a, b) => a + b) };
   });
 }
@@ -72,38 +75,61 @@ function Plot({ moments, x, y, ticks }: { moments: Moment[]; x: Scale; y: Scale;
   );
 }
 
-type Scale = (value: number) => number;
+interface KeyProps {
+  readonly summary: string;
+  /** What to say of each series. */
+  readonly amounts: readonly string[];
+  readonly hidden: readonly string[];
+  readonly onToggle: (name: string) => void;
+}
 
-function Key({ moment, summary }: { moment?: Moment; summary: string }) {
+function Key({ summary, amounts, hidden, onToggle }: KeyProps) {
   return (
     <p class="tx-legend">
       <b>{summary}</b>
       {SERIES.map(([name, colour], layer) => (
-        <span key={name}>
+        <button
+          key={name}
+          type="button"
+          title="Show or hide"
+          aria-pressed={!hidden.includes(name)}
+          onClick={() => onToggle(name)}
+        >
           <i class="tx-swatch" style={paint(colour)} />
-          {name === "saved" ? "Saved for backward" : sentence(name)} {bytes(moment?.amounts[layer] ?? 0)}
-        </span>
+          {name === "saved" ? "Saved for backward" : sentence(name)} {!hidden.includes(name) && amounts[layer]}
+        </button>
       )).reverse()}
     </p>
   );
 }
 
-function chartOf(table: Table, width: number, height: number) {
-  const moments = momentsOf(table);
+function chartOf(table: Table, hidden: readonly string[], width: number, height: number) {
+  const moments = momentsOf(table, hidden);
   const totals = moments.map(({ total }) => total);
   const [most, ops] = [largest(totals, 0), (moments.at(-1)?.op ?? 0) + 1];
   const ticks = ticksUpTo(most);
   const x: Scale = (op) => LEFT + Math.round((op / ops) * (width - LEFT - RIGHT) * 10) / 10;
   const y: Scale = (amount) => Math.round(height - BOTTOM - (amount / (ticks.at(-1) ?? 1)) * (height - TOP - BOTTOM));
   const plot = width > 0 && <Plot moments={moments} x={x} y={y} ticks={ticks} />;
-  return { moments, peak: totals.indexOf(most), x, y, plot };
+  const highest = SERIES.map((_, layer) =>
+    largest(
+      moments.map(({ amounts }) => amounts[layer] ?? 0),
+      0,
+    ),
+  );
+  return { moments, highest, peak: totals.indexOf(most), x, y, plot };
 }
 
 export function Memory({ table, onPick }: { table: Table; onPick: (key: string) => void }) {
   const surface = useRef<HTMLDivElement>(null);
   const { width, height } = useSize(surface);
-  const { moments, peak, x, y, plot } = useMemo(() => chartOf(table, width, height), [table, width, height]);
-  const [at, setAt] = useState(peak);
+  const [hidden, setHidden] = useState<readonly string[]>([]);
+  const { moments, highest, peak, x, y, plot } = useMemo(
+    () => chartOf(table, hidden, width, height),
+    [table, hidden, width, height],
+  );
+  const [pointed, setAt] = useState<number | null>(null);
+  const at = pointed ?? peak;
   const moment = moments[at];
   const pick = () => table.keys[at] && onPick(table.keys[at]);
   const onKeyDown = (event: KeyboardEvent) => {
@@ -120,9 +146,15 @@ export function Memory({ table, onPick }: { table: Table; onPick: (key: string) 
   const summary = moment
     ? `${at === peak ? "Peak" : "Total"} ${bytes(moment.total)} at operator ${whole(moment.op)}`
     : "No memory was recorded.";
+  const amounts = pointed === null ? highest.map((most) => `up to ${bytes(most)}`) : (moment?.amounts.map(bytes) ?? []);
   return (
     <div class="tx-memory">
-      <Key moment={moment} summary={summary} />
+      <Key
+        amounts={amounts}
+        summary={summary}
+        hidden={hidden}
+        onToggle={(name) => setHidden(withKey(hidden, name, !hidden.includes(name)))}
+      />
       <div
         ref={surface}
         class="tx-surface"
@@ -133,12 +165,13 @@ export function Memory({ table, onPick }: { table: Table; onPick: (key: string) 
         aria-valuetext={summary}
         onKeyDown={onKeyDown}
         onPointerMove={onMove}
-        onPointerLeave={() => setAt(peak)}
+        onPointerLeave={() => setAt(null)}
         onClick={pick}
       >
         <svg class="tx-chart" role="presentation">
           {plot}
           {moment && plot && <path class="tx-cursor" d={`M${x(moment.op)} ${TOP}V${y(0)}`} />}
+          {moment && plot && <circle class="tx-dot" cx={x(moment.op)} cy={y(moment.total)} r={3.5} />}
         </svg>
       </div>
     </div>

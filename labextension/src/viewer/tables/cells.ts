@@ -4,6 +4,7 @@ import { bytes, flops, number, seconds } from "../format";
 import type { Cell } from "./query";
 
 const UNITS: ReadonlyArray<readonly [RegExp, (value: number) => string]> = [
+  [/share/, (value) => `${Math.round(100 * value)}%`],
   [/bytes/, bytes],
   [/flops/, flops],
   [/seconds/, seconds],

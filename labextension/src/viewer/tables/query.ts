@@ -5,12 +5,15 @@ import type { Table, TableRequest } from "../wire";
 export type Cell = Table["rows"][number][number];
 export type Query = Omit<TableRequest, "type" | "name">;
 
-const collator = new Intl.Collator("en", { numeric: true });
+let collator: Intl.Collator | undefined;
 const lastOrder = new WeakMap<Table, { id: string; order: number[] }>();
 
 function compare(a: Cell, b: Cell, sign: number): number {
+  collator ??= new Intl.Collator("en", { numeric: true }); // slow to make, so not as the page loads
   if (a === null || b === null) return Number(a === null) - Number(b === null); // the unknown is last either way
-  return sign * (typeof a === "number" && typeof b === "number" ? a - b : collator.compare(String(a), String(b)));
+  if (typeof a === "string" && typeof b === "string") return sign * collator.compare(a, b);
+  if (typeof a === "string" || typeof b === "string") return typeof a === "string" ? sign : -sign; // "nan" among numbers
+  return sign * (Number(a) - Number(b));
 }
 
 function ordered(table: Table, { sort, descending, filter = "" }: Query): number[] {

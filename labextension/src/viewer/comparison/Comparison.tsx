@@ -1,0 +1,88 @@
+// Two traces side by side., with their differences marked and listed.
+
+import { useRef, useState } from "preact/hooks";
+import { plural } from "../format";
+import { Canvas } from "../graph/Canvas";
+import { useChanges } from "../hooks";
+import { rove } from "../panels/controls";
+import { Inspector } from "../panels/Inspector";
+import { Results, useSearch } from "../panels/Results";
+import { Breakable, Message } from "../panels/text";
+import { Shell } from "../Shell";
+import { SearchField, Shortcuts, WindowTools } from "../Toolbar";
+import type { Contrast, Difference } from "../wire";
+import type { Pair } from "./link";
+
+const MOST_LISTED = 500;
+const SEVERITY = { added: "good", removed: "error", changed: "warning" };
+const SIGNS = { added: "+", removed: "−", changed: "~" };
+
+function Card({ difference, views, title }: { difference: Difference; views: Pair; title?: string }) {
+  const { change, label, left, right, note } = difference;
+  const [view, key] = left === null ? [views[1], right] : [views[0], left];
+  return (
+    <button
+      type="button"
+      class={`tx-notice tx-${SEVERITY[change]}`}
+      aria-current={view.state.selection === key}
+      onClick={() => view.goTo(key)}
+    >
+      <b>
+        <span class="tx-sign">{SIGNS[change]}</span>
+        <span>
+          <Breakable text={label} />
+        </span>
+      </b>
+      <span>
+        <Message text={[title ?? change, note].filter(Boolean).join(": ")} />
+      </span>
+    </button>
+  );
+}
+
+function Differences({ contrast: { differences = [], divergence }, views }: { contrast: Contrast; views: Pair }) {
+  return (
+    <section class="tx-scroll" aria-label="Differences" onKeyDown={(event) => rove(event, "button")?.click()}>
+      {divergence && <Card difference={divergence} views={views} title="first divergence" />}
+      {differences.slice(0, MOST_LISTED).map((difference, index) => (
+        <Card key={index} difference={difference} views={views} />
+      ))}
+      {differences.length === 0 && <p class="tx-note">The two have the same structure.</p>}
+      {differences.length > MOST_LISTED && <p class="tx-note">The rest are in the comparison's table().</p>}
+    </section>
+  );
+}
+
+export function Comparison({ contrast, views, fill }: { contrast: Contrast; views: Pair; fill?: boolean }) {
+  useChanges(views[0]);
+  useChanges(views[1]);
+  const root = useRef<HTMLElement>(null);
+  const [query, setQuery] = useState("");
+  // What only the second trace has is among the differences.
+  const found = useSearch(views[0], query.trim());
+  const selected = views.some((view) => view.state.selection !== null);
+  return (
+    <Shell kind="comparison" root={root} live={false} fill={fill}>
+      <header class="tx-bar">
+        <h2>{views.map((view) => view.overview.root.label).join(" and ")}</h2>
+        <p class="tx-facts">{plural(contrast.differences?.length ?? 0, "difference")}</p>
+        <SearchField query={query} onQuery={setQuery} root={root} />
+        <Shortcuts />
+        <WindowTools root={root} />
+      </header>
+      <div class="tx-panes">
+        <div class="tx-side">
+          {query.trim() ? <Results view={views[0]} found={found} /> : <Differences contrast={contrast} views={views} />}
+        </div>
+        {views.map((view, index) => (
+          <section key={index} class="tx-half" aria-label={index === 0 ? "First trace" : "Second trace"}>
+            <div class="tx-centre">
+              <Canvas view={view} legend={false} />
+            </div>
+            {selected && <Inspector view={view} />}
+          </section>
+        ))}
+      </div>
+    </Shell>
+  );
+}

@@ -1,0 +1,49 @@
+// Small pieces of text that several panels show.
+
+import * as format from "../format";
+import type { Node } from "../wire";
+
+/** A name or a path that wraps after its dots and slashes. */
+export function Breakable({ text }: { text: string }) {
+  return text.split(/(?<=[./])/).flatMap((part, index) => [part, <wbr key={index} />]);
+}
+
+/** A message from Python, which puts names between backticks. */
+export function Message({ text }: { text: string }) {
+  return text.split(/`([^`\n]+)`/).map((part, index) =>
+    index % 2 ? (
+      <code key={index} class="tx-quoted">
+        <Breakable text={part} />
+      </code>
+    ) : (
+      part
+    ),
+  );
+}
+
+export function Pairs({ pairs }: { pairs: ReadonlyArray<readonly [string, string]> }) {
+  return (
+    <dl class="tx-pairs">
+      {pairs.flatMap(([name, text]) => [<dt key={name}>{name}</dt>, <dd key={`${name} is`}>{text}</dd>])}
+    </dl>
+  );
+}
+
+/** A box's phase and amounts, where they are known and worth a word. */
+export function Facts({ node }: { node: Node }) {
+  const facts = [
+    node.phase !== "forward" && node.phase,
+    node.ops && node.kind !== "op" && format.plural(node.ops, "op"),
+    node.parameters && format.parameters(node.parameters, node.frozen ?? 0),
+    node.saved_bytes && `${format.bytes(node.saved_bytes)} saved`,
+    node.flops && format.flops(node.flops),
+    node.seconds && format.seconds(node.seconds),
+  ];
+  return (
+    <p class="tx-facts">
+      {facts.filter(Boolean).map((fact) => (
+        <span key={fact}>{fact}</span>
+      ))}
+    </p>
+  );
+}
