@@ -5,12 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from types import CodeType
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from explorer.graph.errors import ExplorerError, ExplorerTypeError, ExplorerValueError
+from explorer.graph.messages import Provenance
 from explorer.graph.model import Stats, Status
 from explorer.runtime import statistics
 from explorer.runtime.assembly.builder import Assembly
@@ -20,13 +21,13 @@ from explorer.runtime.recording.events import EXPORTED, Event
 from explorer.runtime.recording.identity import Version, shape_of
 from explorer.runtime.recording.outside import BY_VALUE_BUDGET
 from explorer.runtime.recording.session import Session
+from explorer.runtime.sizes import is_released
 from explorer.runtime.values.lazy import LazyTensor
 from explorer.runtime.values.reads import use_of
 from explorer.runtime.values.replay import Plan, private_copies, same_shapes
 from explorer.runtime.values.staleness import Lookup
 from explorer.runtime.values.wording import keep_glob, title, where
 
-Provenance = Literal["kept", "recomputed", "current"]
 _CHANGES = {"mutated": "has been written to", "rebound": "has been bound to another tensor", "gone": "has been deleted"}
 
 
@@ -86,13 +87,24 @@ class Live:
             elif (status := lookup.status(arrival)) == "same":
                 leaves[leaf] = lookup.current(arrival)
             else:
+                subject = title(self.graph, index)
+                if self.graph.values[leaf].name != self.graph.values[index].name:
+                    subject += f" needs `{self.graph.values[leaf].name}`, which"
                 raise ExplorerError(
-                    f"{title(self.graph, index)} needs `{self.graph.values[leaf].name}`, which {_CHANGES[status]} "
-                    f"since it was traced. To keep the value, trace with --keep {keep_glob(self.graph, index)!r}."
+                    f"{subject} {_CHANGES[status]} since it was traced. "
+                    f"To keep the value, trace with --keep {keep_glob(self.graph, index)!r}."
                 )
         tensor = self._run(plan, leaves, check=False)[index]
         self._compare_statistics(index, tensor)
         return tensor, "recomputed" if plan.ops else "current"
+
+    def value_or_current(self, index: int) -> tuple[torch.Tensor, Provenance]:
+        """Like `value`, but a capture that has been overwritten, such as a trained weight, is given as it is now."""
+        arrival, lookup = self._arrivals.get(index), self._lookup()
+        if arrival is None or index in self._kept or lookup.status(arrival) != "mutated":
+            return self.value(index)
+        tensor = lookup.current(arrival)
+        return self.value(index) if is_released(tensor) else (tensor.detach(), "current")
 
     def replay(self, replacements: Mapping[str, Any], *, check: bool) -> dict[str, Any]:
         """The assigned variables, computed again from the present captures or their replacements."""

@@ -311,6 +311,16 @@ def test_an_error_names_the_value_and_the_option_that_keeps_it(op, title):
     assert value(str(raised.value).split("'")[-2])
 
 
+def test_an_overwritten_capture_can_only_be_had_as_it_is_now():
+    weight = torch.ones(2)
+    with explorer.trace() as trace:
+        weight.add_(1)
+    with pytest.raises(explorer.ExplorerError, match=r"^`weight` has been written to"):
+        trace.value(0)()
+    tensor, provenance = trace._live.value_or_current(0)
+    assert (tensor.tolist(), provenance) == ([2, 2], "current")
+
+
 def test_randomness_that_cannot_be_restored_is_refused(monkeypatch):
     monkeypatch.setattr(randomness, "generator_of", lambda *arguments: None)
     with explorer.trace() as trace:
