@@ -12,6 +12,7 @@ import torch
 
 import explorer
 from explorer.cli import main
+from tests.cases import jit
 
 TRAIN = """
 import os, sys
@@ -62,7 +63,7 @@ def test_run_passes_arguments_and_takes_the_magics_options(folder, capsys):
         ("sys.exit('no data')", 1, "no data\n", None),
         ("signal = __import__('signal'); signal.raise_signal(signal.SIGTERM)", 143, "", None),
         ("raise KeyboardInterrupt", 130, "KeyboardInterrupt", "KeyboardInterrupt"),
-        ("model(torch.ones(5))", 1, "RuntimeError: mat1 and mat2", "RuntimeError"),
+        ("model(torch.ones(5))", 1, "mat1 and mat2 shapes", "RuntimeError"),
     ],
 )
 def test_run_saves_however_the_script_ends(folder, capsys, ending, status, said, failure):
@@ -102,9 +103,9 @@ def test_a_missing_file_is_one_line(capsys, command):
     assert "absent.py" in line
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_export_needs_trust_for_torchscript(folder, capsys):
-    torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2))).save("model.pt")
+    jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2))).save("model.pt")
     assert main(["export", "model.pt", "-o", "out.svg"]) == 2
     assert "--trust" in capsys.readouterr().err and not (folder / "out.svg").exists()
     assert main(["export", "model.pt", "-o", "out.svg", "--trust"]) == 0

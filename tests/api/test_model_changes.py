@@ -7,6 +7,7 @@ from torch import nn
 
 from explorer.api.model import Model
 from explorer.graph.errors import ExplorerError
+from tests.cases import jit
 from tests.cases.counting import Operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -20,7 +21,7 @@ def same(module, state):
     return all(torch.equal(value, state[name]) for name, value in module.state_dict().items())
 
 
-@pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
+@pytest.mark.parametrize("prepare", [lambda net: net, jit.script])
 def test_set_by_name_and_in_order_keeps_the_tensors(prepare):
     net, other = prepare(two_layers()), two_layers()
     before = list(net.parameters())
@@ -67,9 +68,9 @@ def test_a_list_must_cover_every_parameter():
 
 COPIED = {
     "eager": two_layers,
-    "scripted": lambda: torch.jit.script(two_layers()),
-    "traced": lambda: torch.jit.trace(two_layers(), torch.ones(2)),
-    "partly scripted": lambda: nn.Sequential(nn.Linear(2, 2), torch.jit.script(nn.Linear(2, 2))),
+    "scripted": lambda: jit.script(two_layers()),
+    "traced": lambda: jit.trace(two_layers(), torch.ones(2)),
+    "partly scripted": lambda: nn.Sequential(nn.Linear(2, 2), jit.script(nn.Linear(2, 2))),
     "compiled": lambda: torch.compile(two_layers(), backend="eager"),
     "weight norm": lambda: nn.utils.weight_norm(nn.Linear(2, 2)),
 }

@@ -8,6 +8,7 @@ from torch import nn
 
 from explorer.api.model import Model
 from explorer.graph.errors import ExplorerError
+from tests.cases import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning")
 
@@ -62,7 +63,7 @@ def test_a_traced_function_owns_its_parameters(tmp_path, fn, parameters, name):
     assert model.run("forward", torch.ones(3)).tolist() == [15, 15]
 
 
-@pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
+@pytest.mark.parametrize("prepare", [lambda net: net, jit.script])
 def test_a_function_of_a_module_keeps_its_children_and_buffers(prepare):
     net, x = network().eval(), torch.randn(5, 3)
     net[0] = prepare(net[0])
@@ -87,7 +88,7 @@ SOURCE = """
 """
 
 
-@pytest.mark.parametrize("compile_it", [torch.jit.script, lambda net: torch.jit.trace(net, torch.ones(3))])
+@pytest.mark.parametrize("compile_it", [jit.script, lambda net: jit.trace(net, torch.ones(3))])
 def test_define_adds_a_method_that_takes_nested_values(compile_it):
     original = Model(compile_it(nn.Linear(3, 2)))
     model, x = original.clone().define(SOURCE), torch.randn(3)
@@ -114,7 +115,7 @@ class Scaled(nn.Module):
         return self.layer(x) * self.gain
 
 
-@pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
+@pytest.mark.parametrize("prepare", [lambda net: net, jit.script])
 @pytest.mark.parametrize(
     ("switch", "text"), [("code", "def forward"), ("attributes", "gain = 77"), ("values", "0.125")]
 )
@@ -125,7 +126,7 @@ def test_dump_switches(capsys, prepare, switch, text):
         assert (text in capsys.readouterr().out) == shown
 
 
-@pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
+@pytest.mark.parametrize("prepare", [lambda net: net, jit.script])
 def test_onnx_agrees_with_onnxruntime_and_changes_nothing(tmp_path, prepare):
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x = Model(prepare(network())), torch.randn(5, 3)
@@ -143,6 +144,7 @@ def test_onnx_agrees_with_onnxruntime_and_changes_nothing(tmp_path, prepare):
 def test_an_archive_opens_without_the_classes_that_made_it(tmp_path):
     (tmp_path / "make.py").write_text("""
 import enum, torch
+from torch.jit._script import script
 class Colour(enum.Enum):
     RED = 1
 class Painter(torch.nn.Module):
@@ -151,7 +153,7 @@ class Painter(torch.nn.Module):
         self.colour, self.layer = Colour.RED, torch.nn.Linear(1, 1)
     def forward(self, x):
         return self.layer(x) * self.colour.value
-torch.jit.script(Painter()).save("painter.pt")
+script(Painter()).save("painter.pt")
 """)
     subprocess.run([sys.executable, "-W", "ignore", "make.py"], cwd=tmp_path, check=True)
     model = Model.load(tmp_path / "painter.pt", trust=True)

@@ -12,6 +12,7 @@ import explorer
 from explorer.api.model import Model
 from explorer.graph.errors import ExplorerError
 from explorer.runtime.models import script
+from tests.cases import jit
 from tests.cases.counting import Operators
 from tests.cases.models import MODELS
 
@@ -66,8 +67,8 @@ def test_real_architectures_agree_with_torch(build):
 
 WRAPPERS = {
     "eager": lambda net: net,
-    "scripted": torch.jit.script,
-    "traced": lambda net: torch.jit.trace(net, torch.arange(5)),
+    "scripted": jit.script,
+    "traced": lambda net: jit.trace(net, torch.arange(5)),
     "compiled": lambda net: torch.compile(net, backend="eager"),
     "parallel": nn.DataParallel,
     "checkpointed": checkpoint_wrapper,
@@ -155,7 +156,7 @@ def test_lazy_meta_sparse_and_parametrized_sizes():
 @pytest.mark.parametrize(("dtype", "size"), [(torch.qint8, 1), (torch.float16, 2)])
 def test_quantized_weights_are_found(dtype, size, compile_it):
     net = torch.ao.quantization.quantize_dynamic(nn.ModuleList([nn.Linear(8, 4), nn.GRU(4, 2)]), dtype=dtype)
-    model = Model(torch.jit.script(net) if compile_it else net)
+    model = Model(jit.script(net) if compile_it else net)
     table = model.parameters(stats=True)
     assert table.nbytes.tolist() == [32 * size, 16, 24 * size, 12 * size, 24, 24]
     assert table.name[:2].tolist() == ["0.weight", "0.bias"]
@@ -247,8 +248,7 @@ def test_wrong_arguments_are_named():
 def test_tables_work_where_torchscript_is_gone():
     program = """
 import torch
-for name in ("script", "trace", "load", "save"):
-    delattr(torch.jit, name)
+del torch.jit._script.script, torch.jit._trace.trace, torch.jit._serialization.load, torch.jit._serialization.save
 import explorer
 model = explorer.Model(torch.nn.Linear(2, 2)).clone()
 print(len(model.parameters()), model.methods().name[0])

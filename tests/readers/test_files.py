@@ -13,6 +13,7 @@ from torch import nn
 import explorer
 from explorer.graph.errors import ExplorerError
 from explorer.readers import files, formats
+from tests.cases import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GRAPH = "program/models/model.json"
@@ -49,7 +50,7 @@ def test_formats_are_told_by_content(tmp_path, exported):
     (tmp_path / "a.json").write_bytes(exported.read_bytes())
     graph = files.read(tmp_path / "a.json")
     assert graph.origin == "export"
-    torch.jit.script(nn.Linear(2, 2)).save(tmp_path / "b.pt2")
+    jit.script(nn.Linear(2, 2)).save(tmp_path / "b.pt2")
     assert files.read(tmp_path / "b.pt2", trust=True).origin == "torchscript"
     explorer.Trace(graph).save(tmp_path / "c.explorer.json")
     assert explorer.load((tmp_path / "c.explorer.json").rename(tmp_path / "c.pt")).graph == graph
@@ -57,22 +58,22 @@ def test_formats_are_told_by_content(tmp_path, exported):
 
 @pytest.mark.parametrize("trust", [False, None, "no"])
 def test_torchscript_is_not_loaded_unasked(tmp_path, monkeypatch, trust):
-    torch.jit.script(nn.Linear(2, 2)).save(tmp_path / "model.pt")
-    monkeypatch.setattr(torch.jit, "load", lambda *args, **kwargs: pytest.fail("It was loaded."))
+    jit.script(nn.Linear(2, 2)).save(tmp_path / "model.pt")
+    monkeypatch.setattr("torch.jit._serialization.load", lambda *args, **kwargs: pytest.fail("It was loaded."))
     with pytest.raises(ExplorerError, match=r"TorchScript archive.*can run code.*trust=True \(--trust\)"):
         files.read(tmp_path / "model.pt", trust=trust)
 
 
 def test_torchscript_from_an_absent_device_comes_to_the_cpu(tmp_path):
     layer = nn.Linear(2, 2)
-    torch.jit.script(layer).save(tmp_path / "cpu.pt")
+    jit.script(layer).save(tmp_path / "cpu.pt")
     moved = rewritten(
         tmp_path / "cpu.pt",
         tmp_path / "gpu.pt",
         lambda name, content: content.replace(b"X\3\0\0\0cpu", b"X\7\0\0\0cuda:99"),
     )
     with pytest.raises(RuntimeError):
-        torch.jit.load(moved)
+        jit.load(moved)
     assert torch.equal(explorer.Model.load(moved, trust=True).module.weight, layer.weight)
 
 

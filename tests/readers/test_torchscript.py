@@ -11,6 +11,7 @@ from explorer.graph.flow import enclosing_calls, uses
 from explorer.graph.lint import lint
 from explorer.readers import programs, torchscript
 from explorer.runtime.models import script
+from tests.cases import jit
 from tests.cases.models import MODELS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,14 +51,14 @@ def read(module, method="forward"):
 
 
 def reloaded(module):
-    return torch.jit.load(io.BytesIO(script.serialise(module)))
+    return jit.load(io.BytesIO(script.serialise(module)))
 
 
 def around(graph, op):
     return [graph.calls[call].name for call in enclosing_calls(graph, op.call)][-2::-1]
 
 
-@pytest.mark.parametrize("prepare", [torch.jit.script, reloaded])
+@pytest.mark.parametrize("prepare", [jit.script, reloaded])
 def test_modules_and_control_flow_are_boxes(prepare):
     graph = read(prepare(Branching()))
     linears = [op for op in graph.ops if op.name == "aten.linear.default"]
@@ -91,7 +92,7 @@ def test_modules_and_control_flow_are_boxes(prepare):
 
 
 def test_value_ids_are_those_of_the_text():
-    module = torch.jit.script(Branching())
+    module = jit.script(Branching())
     graph, text = read(module), script.ir(module, "forward")
     assert "explorer" not in re.sub("#.*", "", text)
     for op in graph.ops:
@@ -111,16 +112,16 @@ def traced(name):
         def forward(self, x):
             return self.model(x).logits
 
-    return torch.jit.trace(Logits(), next(iter(inputs.values())), check_trace=False)
+    return jit.trace(Logits(), next(iter(inputs.values())), check_trace=False)
 
 
 PROGRAMS = {
     "resnet": lambda: traced("resnet"),
     "bert": lambda: reloaded(traced("bert")),
-    "encoder": lambda: torch.jit.script(nn.TransformerEncoderLayer(8, 2, 16)),
-    "lstm": lambda: torch.jit.script(nn.LSTM(2, 2)),
-    "frozen": lambda: torch.jit.freeze(torch.jit.script(Block().eval())),
-    "quantized": lambda: torch.jit.script(torch.ao.quantization.quantize_dynamic(Block())),
+    "encoder": lambda: jit.script(nn.TransformerEncoderLayer(8, 2, 16)),
+    "lstm": lambda: jit.script(nn.LSTM(2, 2)),
+    "frozen": lambda: jit.freeze(jit.script(Block().eval())),
+    "quantized": lambda: jit.script(torch.ao.quantization.quantize_dynamic(Block())),
 }
 
 
@@ -138,13 +139,13 @@ def test_operators_are_those_of_torchs_own_inlining(name):
 
 
 def test_a_traced_module_has_shapes():
-    graph = read(torch.jit.trace(Block(), torch.ones(5, 4)))
+    graph = read(jit.trace(Block(), torch.ones(5, 4)))
     assert graph.values[graph.calls[0].outputs[0]].shape == (5, 4)
     assert graph.ops[0].flops == 2 * 5 * 4 * 4
 
 
 def test_a_reader_depends_on_a_write_through_a_view():
-    @torch.jit.script
+    @jit.script
     def update(x):
         x[0].add_(1)
         return x * 2
@@ -156,7 +157,7 @@ def test_a_reader_depends_on_a_write_through_a_view():
 
 def test_an_unknown_method_lists_the_known():
     with pytest.raises(ExplorerError, match=r"Block has no compiled method 'encode'. It has: forward"):
-        read(torch.jit.script(Block()), "encode")
+        read(jit.script(Block()), "encode")
 
 
 def test_a_rebound_buffer_is_read_from_its_assignment():
@@ -169,5 +170,5 @@ def test_a_rebound_buffer_is_read_from_its_assignment():
             self.total = self.total + x
             return self.total * 2
 
-    graph = read(torch.jit.script(Total()))
+    graph = read(jit.script(Total()))
     assert graph.ops[-1].inputs == graph.ops[0].outputs

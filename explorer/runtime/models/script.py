@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import io
 import textwrap
 import types
@@ -16,11 +17,13 @@ from torch import Tensor, nn
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 
 ENTER, LEAVE = "explorer::enter", "explorer::leave"
+# From torch 2.16 on, `torch.jit` no longer exports these functions, but its modules still have them.
+_HOMES = {"script": "_script", "trace": "_trace", "load": "_serialization", "save": "_serialization"}
 
 
 def is_scripted(module: object) -> bool:
     """Whether this is a scripted, traced or loaded TorchScript module."""
-    return isinstance(module, getattr(getattr(torch, "jit", None), "ScriptModule", ()))
+    return issubclass(type(module), getattr(getattr(torch, "jit", None), "ScriptModule", ()))
 
 
 def is_function(function: object) -> bool:
@@ -36,9 +39,11 @@ def type_name(module: nn.Module) -> str:
 @contextlib.contextmanager
 def _api(name: str, failure: str) -> Iterator[Any]:
     """Gives `torch.jit.name`, without its deprecation warning. An error in the block gets `failure` in front."""
-    function = getattr(getattr(torch, "jit", None), name, None)
-    if function is None:
-        raise ExplorerError(f"torch {torch.__version__} has no TorchScript. Use torch.export and .pt2 files instead.")
+    try:
+        function = getattr(importlib.import_module(f"torch.jit.{_HOMES[name]}"), name)
+    except (ImportError, AttributeError):
+        advice = "Use torch.export and .pt2 files instead."
+        raise ExplorerError(f"torch {torch.__version__} has no TorchScript. {advice}") from None
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".*torch\.jit\.\w+`? is (deprecated|not supported)")
@@ -107,7 +112,7 @@ def define(module: Any, source: str) -> None:
     if not is_scripted(module):
         raise ExplorerValueError(
             f"{type_name(module)} is an eager module, and only TorchScript ones can be given methods from source. "
-            "Use Model(torch.jit.script(module)) or Model.from_function."
+            "Trace it with Model.from_function, or compile it with save() and Model.load."
         )
     known: Any = types.SimpleNamespace(torch=torch, Tensor=Tensor, F=nn.functional)
     with _api("script", f"TorchScript cannot add this source to {type_name(module)}."):
@@ -127,9 +132,20 @@ def attributes(module: Any) -> dict[str, object]:
     return found
 
 
+def value_names(module: Any) -> list[str]:
+    """The names of those attributes that are not modules."""
+    return [name for name, value in attributes(module).items() if not isinstance(value, torch._C.ScriptModule)]
+
+
 def methods(module: Any) -> dict[str, Any]:
     """A TorchScript module's compiled methods, each with a `schema`, a `graph` and its `code`."""
     return {name: module._c._get_method(name) for name in module._c._method_names()}
+
+
+def unoptimised() -> contextlib.AbstractContextManager[object]:
+    """Inside, TorchScript does not tune itself to the calls that it gets."""
+    optimised = getattr(getattr(torch, "jit", None), "optimized_execution", None)
+    return optimised(False) if optimised else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

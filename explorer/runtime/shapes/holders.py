@@ -41,7 +41,7 @@ def holders_of(owner: Any) -> Iterator[Holder]:
         yield mapping(owner)
     elif base := next((base for base in (list, collections.deque, set) if issubclass(cls, base)), None):
         yield _collection(owner, base)
-    elif issubclass(cls, torch.jit.ScriptModule) and "_c" in vars(owner):
+    elif script.is_scripted(owner) and "_c" in vars(owner):
         yield _scripted(owner)
     attributes, slots = descriptors_of(cls)
     if attributes:
@@ -106,7 +106,7 @@ def _class(owner: type) -> Holder:
 
 def _scripted(module: Any) -> Holder:
     """TorchScript keeps a module's attributes in C++."""
-    names = [name for name, value in script.attributes(module).items() if not isinstance(value, torch._C.ScriptModule)]
+    names = script.value_names(module)
 
     def write(parts: list[Any]) -> None:
         for name, part in zip(names, parts, strict=True):

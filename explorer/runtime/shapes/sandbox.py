@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.jit._fuser import optimized_execution
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from explorer.graph.errors import ExplorerError
+from explorer.runtime.models import script
 from explorer.runtime.naming.paths import attributes_of
 from explorer.runtime.recording.arguments import tensors_in
 from explorer.runtime.shapes import hidden
@@ -61,7 +61,7 @@ class Sandbox:
                 stack.callback(logging.getLogger(name).removeFilter, self._is_elsewhere)
             stack.enter_context(register_optimizer_step_pre_hook(self._adopt_late))
             stack.enter_context(register_module_forward_pre_hook(self._adopt_late))
-            stack.enter_context(optimized_execution(False))  # or TorchScript would tune itself to this run
+            stack.enter_context(script.unoptimised())
             stack.enter_context(self._saving_refused())
             stack.enter_context(self._fakes.mode)
             stack.enter_context(self._guard)
