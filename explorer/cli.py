@@ -11,6 +11,7 @@ from pathlib import Path
 from explorer.api import options
 from explorer.api.exclusions import exclusion_table
 from explorer.api.recording import load
+from explorer.api.trace import Trace
 from explorer.binder import folder, link
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.graph.file import SUFFIX
@@ -20,21 +21,13 @@ from explorer.runtime.launching import Script
 
 _SUFFIXES = (SUFFIX, *SUFFIXES)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_MOST_PROBLEMS = 5
 _REFUSED = 2  # as argparse exits on a wrong argument
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    parser = _parser()
-    if words[:1] == ["run"]:
-        split = words.index("--") if "--" in words else len(words)
-        args, unknown = parser.parse_known_args(words[:split])
-        if args.script not in words[: words.index(unknown[0]) if unknown else split]:
-            parser.error(f"unrecognized arguments: {unknown[0]} (the script's own arguments go after its name)")
-        args.arguments = unknown + words[split + 1 :]
-    else:
-        args = parser.parse_args(words)
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return int(args.command(args))
     except BrokenPipeError:  # As in `explorer exclusions | head`. Python would complain again when it flushes.
@@ -43,6 +36,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ExplorerError, OSError) as error:
         _say(error)
         return _REFUSED
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """`run` leaves the words that it does not know, and all after `--`, for the script."""
+    parser = _parser()
+    if words[:1] != ["run"]:
+        return parser.parse_args(words)
+    split = words.index("--") if "--" in words else len(words)
+    args, unknown = parser.parse_known_args(words[:split])
+    if unknown and args.script not in words[: words.index(unknown[0])]:
+        parser.error(f"unrecognized arguments: {unknown[0]} (the script's own arguments go after its name)")
+    args.arguments = unknown + words[split + 1 :]
+    return args
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,14 +62,14 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
         epilog="Other arguments after the script, and all after --, go to the script. Its exit status is passed on.",
     )
-    run.add_argument("script")
+    run.add_argument("script", help="the Python file to run")
     run.add_argument("-o", "--output", help=f"the file to write (default: SCRIPT.html); {formats}")
     options.add_options(run)
     show = commands.add_parser("show", help="open a trace, TorchScript or .pt2 file in the browser")
-    export = commands.add_parser("export", help="write such a file as a page or a picture")
+    export = commands.add_parser("export", help="write a trace, TorchScript or .pt2 file as a page or a picture")
     export.add_argument("-o", "--output", required=True, help=f"the file to write; {formats}")
     for reading in (show, export):
-        reading.add_argument("file")
+        reading.add_argument("file", help="a .explorer.json, .pt2 or TorchScript file")
         reading.add_argument("--trust", action="store_true", help="load TorchScript, which can run the file's code")
     for writing in (run, export):
         writing.add_argument("--no-source", dest="source", action="store_false", help="leave source text out")
@@ -80,6 +86,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.script.endswith(".ipynb"):
+        raise ExplorerValueError(f"{args.script} is a notebook, not a script. Put %%trace on one of its cells.")
     script = Script(Path(args.script), args.arguments)
     output = _writable(args.output or f"{script.path.stem}.html")
     recording, trace = options.start(args, script.path.name), None
@@ -98,8 +106,19 @@ def _run(args: argparse.Namespace) -> int:
             _say(error)
             return status or _REFUSED
     if not args.quiet:
+        _say_problems(trace)
         _say(f"wrote {len(trace.graph.ops):,} operators to {output}")
     return status
+
+
+def _say_problems(trace: Trace) -> None:
+    problems = trace.findings().query("severity != 'info'")
+    # Parameters with one cause share a message.
+    lines = list(dict.fromkeys(problems.severity + ": " + problems.message))
+    for line in lines[:_MOST_PROBLEMS]:
+        _say(line)
+    if len(lines) > _MOST_PROBLEMS:
+        _say(f"the trace has {len(lines) - _MOST_PROBLEMS:,} more findings.")
 
 
 def _show(args: argparse.Namespace) -> int:
@@ -135,9 +154,9 @@ def _binder(args: argparse.Namespace) -> int:
     try:
         launch = link.launch_link(args.output, args.notebooks[0].name)
     except ExplorerError as missing:
-        _say(f"wrote {args.output}. {missing}, and run this again for the launch link.")
+        _say(f"wrote {args.output.resolve()}. {missing}, and run this again for the launch link.")
     else:
-        _say(f"wrote {args.output}. Commit and push it to make this link work.")
+        _say(f"wrote {args.output.resolve()}. Commit and push it to make this link work.")
         print(launch, link.badge(launch), sep="\n")
     return 0
 

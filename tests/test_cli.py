@@ -81,6 +81,21 @@ def test_run_from_shapes_alone(folder):
     assert trace.graph.origin == "meta" and "backward" in set(trace.ops().phase)
 
 
+def test_run_says_what_is_wrong_unless_quiet(folder, capsys):
+    assert run(folder, "--step", "9") == 0
+    assert "warning: Step 9 never came" in capsys.readouterr().err
+    assert run(folder, "--step", "9", "--quiet") == 0
+    assert capsys.readouterr().err == ""
+    run(folder, ending="model.zero_grad()\nmodel(torch.ones(1, 5))")
+    assert "explorer: error: " in capsys.readouterr().err
+
+
+def test_a_notebook_is_no_script(folder, capsys):
+    (folder / "demo.ipynb").write_text("{}")
+    assert main(["run", "demo.ipynb"]) == 2
+    assert "is a notebook" in capsys.readouterr().err and not (folder / "demo.html").exists()
+
+
 def test_a_syntax_error_is_pythons_own(folder, capsys):
     assert run(folder, ending="def") == 1
     assert "SyntaxError" in capsys.readouterr().err

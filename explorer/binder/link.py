@@ -15,9 +15,9 @@ def launch_link(folder: Path, notebook: str) -> str:
     """The link that opens `notebook` on the current branch. Without one, the error says what is missing."""
     top = _git(folder, "rev-parse", "--show-toplevel")
     if not top or not folder.samefile(top):
-        raise ExplorerValueError(f"Binder builds the top of a git repository. Run `git init` in {folder}, add a remote")
+        raise ExplorerValueError("Binder builds the top of a git repository. Run `git init` there, add a remote")
     if not (remotes := _git(folder, "remote").splitlines()):
-        raise ExplorerValueError(f"{folder} has no git remote. Add one with `git remote add origin URL`")
+        raise ExplorerValueError("It has no git remote. Add one with `git remote add origin URL`")
     remote = "origin" if "origin" in remotes else remotes[0]
     # Not `remote get-url`, which applies this machine's rewriting rules.
     if (repository := _repository(_git(folder, "config", "--get", f"remote.{remote}.url"))) is None:
