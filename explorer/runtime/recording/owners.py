@@ -32,7 +32,7 @@ class Owners:
 
     def identify(self, mark: Mark, frame: FrameType) -> Owner | Application | tuple[int, ...] | None:
         """The owner of a method's or a landmark's frame. For the autograd engine, the values it starts from."""
-        code, parent = mark.code, mark.parent
+        code = mark.code
         if code.kind == "function" and code.function is not None:
             call = call_of(code.function, code.code, variables_of(frame))
             return None if call is None else self._function(mark, *call)
@@ -41,13 +41,16 @@ class Owners:
         if code.kind == "engine":
             roots = tensors_in(variables_of(frame).get("t_outputs"))
             return tuple(self._use(untransformed(root), mark).id for root in roots)
-        name = code.code.co_name
+        return self._module_or_optimizer(mark, frame)
+
+    def _module_or_optimizer(self, mark: Mark, frame: FrameType) -> Owner | None:
+        code, parent, name = mark.code, mark.parent, mark.code.code.co_name
         if name == "_apply" and code.origin == "torch":  # behind `to`, `half`, `cuda` and the like
             self._weights.expire()
         if code.kind != "module":
             if name == "forward" and parent is not None and parent.code.kind == "module":
                 return parent.owner  # type: ignore[no-any-return]
-            # torch's own helpers, such as `to` and `zero_grad`, are no calls of the model.
+            # torch's own helpers, such as `to` and `state_dict`, are no calls of the model.
             if name == "__init__" or not code.has_self or (code.origin == "torch" and name not in _ENTRIES):
                 return None
         owner = variables_of(frame).get("self")
@@ -56,9 +59,12 @@ class Owners:
             if code.kind != "module" and any(above.code.code.co_name == "__init__" for above in marks(mark)):
                 return None  # still being built, and not yet assigned to its name
             record = self._names.owner(owner, frame, module_around(parent))
-        if record is None or name == "zero_grad":
-            return None if record is None or record.children is not None else record
-        if record.children is not None:
+        if record is None:
+            return None
+        is_module = record.children is not None
+        if name == "zero_grad":  # an optimizer's gets a box, but is no step
+            return None if is_module else record
+        if is_module:
             self._weights.note_call(record, parent)
         record.ran = True
         return record
