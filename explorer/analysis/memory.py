@@ -37,7 +37,7 @@ class Moment(NamedTuple):
     """Bytes in use once operator `op` has run."""
 
     op: int
-    phase: Phase
+    phase: Phase  # recomputation is a part of backward here
     parameters: int
     gradients: int
     optimizer_state: int
@@ -83,10 +83,8 @@ def timeline(graph: Graph, rows: int = 400) -> list[Moment]:
         extremes = {pick(span, key=totals.__getitem__) for span in spans for pick in (min, max)}
         peaks = {course.index(max(course)) for course in (loose, gradients, optimizer, saved)}
         chosen = sorted(extremes | peaks | {0, count - 1})
-    return [
-        Moment(at, graph.ops[at].phase, parameters + loose[at], gradients[at], optimizer[at], saved[at])
-        for at in chosen
-    ]
+    phases: list[Phase] = ["backward" if op.phase == "recompute" else op.phase for op in graph.ops]
+    return [Moment(at, phases[at], parameters + loose[at], gradients[at], optimizer[at], saved[at]) for at in chosen]
 
 
 def state_storages(graph: Graph) -> set[int | None]:

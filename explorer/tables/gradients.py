@@ -1,6 +1,7 @@
 """The tables about backward: exclusions, memory, checkpoint savings and findings."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 import pandas as pd
 
@@ -32,10 +33,10 @@ def exclusions(graph: Graph) -> pd.DataFrame:
 def checkpoint_savings(graph: Graph) -> pd.DataFrame:
     """A row for each module, with what checkpointing it would save and cost."""
     columns = {
-        "module": "string", "type": "string", "group": "string", "group_share_freed": "Float64",
-        "bytes_freed": "Int64", "flops_added": "Int64", "flops_added_reentrant": "Int64",
+        "module": "string", "bytes_freed": "Int64", "flops_added": "Int64", "group_share_freed": "Float64",
+        "group": "string", "type": "string", "flops_added_reentrant": "Int64",
     }  # fmt: skip
-    return frame(columns, checkpoints.checkpoint_savings(graph))
+    return frame(columns, map(attrgetter(*columns), checkpoints.checkpoint_savings(graph)))
 
 
 def memory(graph: Graph) -> pd.DataFrame:

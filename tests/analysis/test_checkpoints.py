@@ -144,6 +144,7 @@ def test_the_timeline_shows_what_is_recomputed(reentrant):
     with explorer.trace() as trace:
         checkpoint(model, x, use_reentrant=reentrant).sum().backward()
     assert trace.saved_bytes == x.nbytes
+    assert {row.phase for row in timeline(trace.graph)} == {"forward", "backward"}
     unseen = 0 if reentrant else 4 * x.nbytes  # the input of the last `Linear`, which is then not run again
     assert max(row.saved for row in timeline(trace.graph)) == hooked_bytes(model, lambda: model(x)) - unseen
 

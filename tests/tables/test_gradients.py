@@ -8,7 +8,7 @@ from explorer.tables import gradients
 
 COLUMNS = {
     gradients.exclusions: "op_id op side index argument needed saved nbytes reason",
-    gradients.checkpoint_savings: "module bytes_freed flops_added",
+    gradients.checkpoint_savings: "module bytes_freed flops_added group group_share_freed",
     gradients.findings: "kind severity subject cause op_id module file line message",
     gradients.memory: "op phase parameters gradients optimizer_state saved",
 }

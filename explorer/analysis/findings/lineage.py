@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from explorer.analysis.findings.leaves import plain_leaves
 from explorer.graph.flow import written_through_alias
 from explorer.graph.model import Call, Graph, Op, Phase, State
 
@@ -71,35 +72,10 @@ class Lineage:
 
     @functools.cached_property
     def leaves(self) -> dict[str, State]:
-        """The named tensors outside any module's or optimizer's list that asked for a gradient before a backward."""
-        graph = self.graph
-        with_history = {item.subject for item in graph.findings if item.kind == "earlier_graph"}
-        named = [(capture.name, capture.value) for capture in graph.captures if capture.by_ref]
-        gradients = {value.name: index for index, value in enumerate(graph.values) if value.role == "gradient"}
-        versions: dict[str, list[int]] = {}
-        for name, index in (*named, *graph.variables):
-            if index is not None and name not in with_history and self._is_plain_leaf(index):
-                versions.setdefault(name, []).append(index)
-        for index, value in enumerate(graph.values):
-            if value.name in versions and value.previous in versions[value.name][-1:]:
-                versions[value.name].append(index)
-        end = self.starts[-1].start if self.starts else len(graph.ops)
-        leaves = {}
-        for name, values in versions.items():
-            if any(self._first_uses.get(index, end) < end for index in values):
-                first = graph.values[values[0]]
-                leaves[name] = State(
-                    name, "parameter", None, first.shape, first.dtype or "", first.device or "", False, None,
-                    first.nbytes, (), tuple(values), gradients.get(f"{name}.grad"), False if self.steps else None,
-                )  # fmt: skip
-        return leaves
-
-    def _is_plain_leaf(self, index: int) -> bool:
-        value = self.graph.values[index]
-        if value.stop_gradient is not False or value.role not in ("input", "activation"):
-            return False
-        op = None if value.producer is None else self.graph.ops[value.producer]
-        return op is None or (op.node is None and op.grad_mode == "on" and not (op.view or op.writes))
+        """By name, the plain leaves that were used before a backward pass."""
+        end = self.starts[-1].start if self.starts else len(self.graph.ops)
+        found = plain_leaves(self.graph, stepped=bool(self.steps))
+        return {leaf.name: leaf for leaf in found if (use := self.first_use(leaf)) is not None and use < end}
 
     def first_use(self, state: State) -> int | None:
         """The first operator to read a parameter, other than to initialise it."""

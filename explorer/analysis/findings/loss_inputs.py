@@ -1,4 +1,4 @@
-"""`loss_input`: a loss that is given another kind of score than it expects."""
+"""`wrong_loss_input`: a loss that is given another kind of score than it expects."""
 
 from collections.abc import Iterator
 
@@ -65,7 +65,7 @@ def _check(graph: Graph, index: int) -> Finding | None:
         cause=cause,
         what="logits" if cause == "logits" else "probabilities",
     )
-    return wording.about(graph, index, "loss_input", "warning", message, op.name, cause)
+    return wording.about(graph, index, "wrong_loss_input", "warning", message, op.name, cause)
 
 
 def _maker(graph: Graph, value: int) -> int | None:

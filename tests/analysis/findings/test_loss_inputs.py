@@ -28,7 +28,7 @@ def reported(loss):
 )
 def test_the_wrong_kind_of_score(cause, source, loss):
     (item,), _ = reported(loss)
-    assert (item.kind, item.severity, item.cause) == ("loss_input", "warning", cause)
+    assert (item.kind, item.severity, item.cause) == ("wrong_loss_input", "warning", cause)
     assert f"from `{source}` (" in item.message
 
 
