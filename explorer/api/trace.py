@@ -176,7 +176,7 @@ class Trace:
                 view,
                 tables=_tabs(view.graph, live),
                 statuses=functools.partial(_statuses, live) if live else None,
-                value=live.value if live else None,
+                value=live.value_or_current if live else None,
             )
         if key is not None:
             self._widget.selection = key

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import explorer
+from explorer.graph.messages import ValueRequest
 
 
 def name(trace):
@@ -41,3 +42,16 @@ def test_pickling_is_refused_with_the_way_to_save():
         torch.ones(1)
     with pytest.raises(TypeError, match=r"explorer\.json"):
         pickle.dumps(step)
+
+
+def test_the_viewer_shows_a_trained_weight_as_it_is_now():
+    layer = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1.0)
+    with explorer.trace() as step:
+        layer(torch.ones(2)).sum().backward()
+        optimizer.step()
+    weight = int(step.parameters().set_index("name").tensor["layer.weight"])
+    look = step.show()._reply(ValueRequest(id=weight))
+    assert (look.provenance, look.stats.max) == ("current", layer.weight.max().item())
+    with pytest.raises(explorer.ExplorerError, match="written to"):
+        step.value(weight)()

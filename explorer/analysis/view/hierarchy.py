@@ -16,7 +16,6 @@ from explorer.graph.model import Call, Gap, Graph
 
 _MAX_DEPTH = 32  # deeper calls are laid side by side, so that a runaway recursion costs no more than a loop
 _NUMBER = re.compile(r"\d+")
-_SPELLED = {"[]": "index", "[] =": "assign at index"}  # beside shapes, `[]` would read as a scalar's
 _GAP_CAPTIONS = {
     "thread": "another thread",
     "numpy": "through NumPy",
@@ -168,7 +167,7 @@ class _Builder:
     def _title(self, call: Call) -> tuple[str, str]:
         if call.kind != "module" or not call.module:
             name = call.name.removeprefix("self.") if call.kind == "call" else call.name
-            return clip(_SPELLED.get(name, name), 48), "autograd.Function" if call.kind == "function" else ""
+            return clip(name, 48), "autograd.Function" if call.kind == "function" else ""
         around = self._graph.calls[call.parent or 0].module
         label = call.module.removeprefix(f"{around}.") if around else call.module
         if call.method is not None:

@@ -158,8 +158,8 @@ class Source:
             node = _parse(b"".join(lines)[start:].decode(errors="replace"))
         operation = dis.opname[self.code.co_code[instruction]]
         label = _loop_label(_LOOPING[operation], node) if operation in _LOOPING else _label(node)
-        if label == "[]" and operation.startswith("STORE"):
-            label = "[] ="
+        if isinstance(node, ast.Subscript) and operation.startswith("STORE"):
+            label = f"{label} ="
         attributes = (part.attr for part in ast.walk(node or ast.Pass()) if isinstance(part, ast.Attribute))
         return Expression(self._site(first), node, label, frozenset(attributes))
 
@@ -221,6 +221,6 @@ def _label(node: ast.AST | None) -> str | None:
             return _SYMBOLS.get(type(symbol))
         case ast.AugAssign(op=symbol):
             return f"{_SYMBOLS[type(symbol)]}="
-        case ast.Subscript():
-            return "[]"
+        case ast.Subscript(value=base):
+            return f"{dotted(base) or ''}[…]"
     return None

@@ -50,7 +50,7 @@ def test_calls_lines_and_modules():
         z = (y @ x.T).sum()
         z += y[0, 0]
     ops = check(trace).ops()
-    assert list(dict.fromkeys(ops.call)) == ["Linear", "ReLU", "F.gelu", ".T", "@", ".sum", "[]", "+="]
+    assert list(dict.fromkeys(ops.call)) == ["Linear", "ReLU", "F.gelu", ".T", "@", ".sum", "y[…]", "+="]
     assert list(ops.module.dropna().unique()) == ["model.0", "model.1"]
     assert list(ops.line.unique()) == [line + 1, line + 2, line + 3]
     assert ops.file.str.endswith("test_graph.py").all()
