@@ -42,7 +42,7 @@ MEMBERS = {
         define(source); dump(*, code=True, attributes=True, values=False)
         ir(method='forward'); graph(method='forward'); onnx(*inputs)
     """,
-    "Watch": "step(); history(last=None)",
+    "Watch": "step(); history()",
     "Comparison": "table(); first_divergence; show(); save(path)",
     "Exclusions": "unused_inputs; unused_outputs",
     "MetaInfo": "shape; dtype; stop_gradient; device; from_tensor(tensor); to_input_spec(sizes=None)",

@@ -40,8 +40,8 @@ class Watch:
             self._redraw()
             self._due = start + max(_REDRAW_SECONDS, (time.monotonic() - start) / _REDRAW_SHARE)
 
-    def history(self, last: int | None = None) -> "pd.DataFrame":
-        """A row for each parameter at each step kept, or at the `last` of them. Steps count from 1."""
+    def history(self) -> "pd.DataFrame":
+        """A row for each parameter at each step kept. Steps count from 1."""
         from explorer.tables.model import table
 
-        return table(HistoryRow, self._watcher.rows(last))
+        return table(HistoryRow, self._watcher.rows())

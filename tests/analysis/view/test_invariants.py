@@ -13,6 +13,7 @@ from explorer.render.picture import to_graphviz
 from explorer.render.snapshot import snapshot
 from explorer.render.text import summary
 from tests.analysis.view.samples import Stack, real_step
+from tests.cases import jit
 from tests.cases.models import MODELS, llama
 from tests.cases.programs import CASES
 
@@ -111,7 +112,7 @@ class Branching(nn.Module):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_script_with_branches_loops_and_unknown_shapes(tmp_path):
-    torch.jit.script(Branching()).save(tmp_path / "model.pt")
+    jit.script(Branching()).save(tmp_path / "model.pt")
     whole = check(View(explorer.load(tmp_path / "model.pt", trust=True).graph))
     assert {"if", "loop", "input", "output"} <= {entry.node.kind for entry in whole.details}
     assert whole.overview.root.saved_bytes is None
