@@ -20,7 +20,10 @@ import { Memory } from "./tables/Memory";
 
 /** From this width there is room for the outline beside the graph and the inspector. */
 const WIDE = 980;
-const TITLES = new Map([["checkpoint_savings", "Checkpointing"]]);
+/** Its best rows come first, so it opens at the top wherever the selection is. */
+const RANKING = "checkpoint_savings";
+
+const titleOf = (tab: string) => (tab === RANKING ? "Checkpointing" : sentence(tab));
 
 function TablePane({ view, name, onPick }: { view: Controller; name: string; onPick: (key: string) => void }) {
   const { source } = view;
@@ -30,7 +33,8 @@ function TablePane({ view, name, onPick }: { view: Controller; name: string; onP
   if (name === "memory") return <Memory table={table} onPick={onPick} />;
   return (
     <DataTable
-      label={sentence(name)}
+      label={titleOf(name)}
+      ranked={name === RANKING}
       table={table}
       load={(query) => source.page({ type: "table", name, ...query })}
       connected={source.connected}
@@ -135,7 +139,7 @@ export function App({ view }: { view: Controller }) {
   ) : (
     sideShown && <SidePane view={view} side={side} onSide={setSide} />
   );
-  const tabs = ["graph", ...source.tables.keys()].map((name) => [name, TITLES.get(name) ?? sentence(name)] as const);
+  const tabs = ["graph", ...source.tables.keys()].map((name) => [name, titleOf(name)] as const);
   return (
     <Shell kind="trace" root={root} live={source.live} fill={options.fill}>
       <header class="tx-bar">

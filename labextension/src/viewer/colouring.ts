@@ -56,7 +56,8 @@ function scale({ title, read, show }: Metric, values: readonly number[]): Colour
   const [low, high, text] = [show ? 0 : least(values), largest(values), show ?? format.number];
   const paintOf = (value: number) => {
     const share = high > low ? Math.min(1, Math.max(0, (value - low) / (high - low))) : 1;
-    return { colour: heat(share), note: text(value) };
+    // One box often has most of an amount, and on a linear scale all the others would look alike.
+    return { colour: heat(show ? Math.sqrt(share) : share), note: text(value) };
   };
   const paint = (node: Node) => {
     const value = read(node);

@@ -32,6 +32,9 @@ export function withMember(state: ViewState, repeat: string, member: string): Vi
   return { ...state, members: [...state.members.filter(([key]) => key !== repeat), [repeat, member]] };
 }
 
+/** What a box is marked for. A note is no problem. */
+export const problemOf = ({ failed, severity }: Node) => (failed ? "error" : severity === "info" ? null : severity);
+
 /** The position of the member that a folded repeat shows: the chosen one, or else the most interesting. */
 export function shownMember(state: ViewState, repeat: Level): number {
   const chosen = state.members.find(([key]) => key === repeat.key)?.[1];
@@ -39,6 +42,7 @@ export function shownMember(state: ViewState, repeat: Level): number {
     (node: Node) => node.key === chosen,
     (node: Node) => node.failed,
     (node: Node) => state.open.includes(node.key),
+    problemOf,
   ];
   return preferences.map((prefers) => repeat.nodes.findIndex(prefers)).find((index) => index >= 0) ?? 0;
 }

@@ -3,6 +3,7 @@ import { colouringOf } from "../../src/viewer/colouring";
 import { bytes, clipped, count, number, seconds } from "../../src/viewer/format";
 import { framed } from "../../src/viewer/graph/camera";
 import { heatScale } from "../../src/viewer/panels/Value";
+import { firstState, shownMember } from "../../src/viewer/state";
 import { sparkPath } from "../../src/viewer/tables/LiveTables";
 import { ticksUpTo } from "../../src/viewer/tables/Memory";
 import type { Node } from "../../src/viewer/wire";
@@ -55,4 +56,10 @@ test.each([
 ])("a heat map of %j uses its whole range", (cells, strengths, words) => {
   const { pixel, key } = heatScale(cells);
   expect([cells.map((cell) => pixel(cell)[3]), key]).toEqual([strengths, words]);
+});
+
+test("a repeat opens on the member with a warning, and not for a note", () => {
+  const nodes: Node[] = [node("a"), { ...node("b"), severity: "info" }, { ...node("c"), severity: "warning" }];
+  const state = firstState({ root: node("") });
+  expect([nodes, nodes.slice(0, 2)].map((nodes) => shownMember(state, { key: "repeat", nodes }))).toEqual([2, 0]);
 });

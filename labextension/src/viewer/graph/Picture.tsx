@@ -6,6 +6,7 @@ import { classes } from "../format";
 import type { Line } from "../layout/lines";
 import type { Box, Frame } from "../layout/scene";
 import { BOX_HEIGHT, measure, STEPPER_WIDTH, TOGGLE_WIDTH } from "../layout/text";
+import { problemOf } from "../state";
 import type { Node } from "../wire";
 
 /** All that changes a picture's look and not its layout. */
@@ -64,7 +65,7 @@ function badgesOf(box: Box, marks: Marks): Array<{ kind: string; text: string }>
   const { node, inside } = box;
   const hidden = inside && inside.member === undefined ? 0 : (marks.hits.get(node.key)?.inside ?? 0);
   const role = marks.neighbours.get(node.key);
-  const problem = node.failed ? "error" : node.severity === "info" ? null : node.severity;
+  const problem = problemOf(node);
   return [
     { kind: "amount", text: marks.colouring?.paint(node)?.note },
     { kind: problem, text: problem && !inside && (node.failed ? "✕" : "!") },

@@ -5,7 +5,7 @@ import { METRICS } from "../colouring";
 import type { Controller } from "../controller";
 import { count } from "../format";
 import type { Source } from "../source";
-import { withKey } from "../state";
+import { problemOf, withKey } from "../state";
 import type { Node } from "../wire";
 import { keepInView, rove } from "./controls";
 import { Icon } from "./Icon";
@@ -46,7 +46,7 @@ function OutlineRow(props: { view: Controller; row: Row; stop: boolean; onToggle
   const { node, depth, open } = row;
   const [metric, selected] = [metricOf(view), node.key === view.state.selection];
   const [amount, total] = [node, view.overview.root].map((box) => Number(metric.read(box) ?? 0));
-  const problem = node.failed ? "error" : node.severity !== "info" && node.severity;
+  const problem = problemOf(node);
   const element = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => keepInView(selected ? element.current : null), [selected]);
   return (

@@ -5,7 +5,7 @@ import type { Controller } from "../controller";
 import { bytes, whole } from "../format";
 import type { Tensor } from "../wire";
 import { isStale, StatusMark, statusOf } from "./Stale";
-import { Breakable } from "./text";
+import { Breakable, Message } from "./text";
 import { StatsLine, Value } from "./Value";
 
 const AT_FIRST = 6;
@@ -18,7 +18,9 @@ function Note({ view, text }: { view: Controller; text: string }) {
       {text}
     </button>
   ) : (
-    <small>{text}</small>
+    <small>
+      <Message text={text} />
+    </small>
   );
 }
 

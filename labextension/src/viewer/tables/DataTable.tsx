@@ -25,6 +25,8 @@ interface Props {
   readonly selection?: string | null;
   /** Whether a row's box lies inside the selected one. */
   readonly inSelection?: (key: string) => boolean;
+  /** Starts at the first row, and not at the selection. */
+  readonly ranked?: boolean;
   readonly onPick?: (key: string) => void;
   readonly onOpen?: (key: string) => void;
   /** What to say while rows are slow to come. */
@@ -79,7 +81,7 @@ function Cells({ columns, cells, custom }: { columns: Column[]; cells?: readonly
 
 /** The rows around those on screen, and a cursor among them. It starts at the selection, if that is a held row. */
 function useRows(
-  { table, load, connected, selection, inSelection, onPick, onOpen }: Props,
+  { table, load, connected, selection, inSelection, ranked, onPick, onOpen }: Props,
   order: Order,
   filter: string,
 ) {
@@ -95,7 +97,7 @@ function useRows(
   const page = answer.value;
   useLayoutEffect(() => page && setTotal(page.total), [page]);
   useLayoutEffect(() => {
-    const keys = selection && !order.sort && !filter ? table.keys : [];
+    const keys = selection && !ranked && !order.sort && !filter ? table.keys : [];
     const row = keys.findIndex((key) => key && (key === selection || inSelection?.(key)));
     setCursor(row);
     show(Math.max(0, row));
@@ -179,7 +181,7 @@ export function DataTable(props: Props) {
             ))}
           </tbody>
         </table>
-        {table.total === 0 && <p class="tx-empty">No {label.toLowerCase()}.</p>}
+        {table.total === 0 && <p class="tx-empty">There are none.</p>}
       </section>
     </div>
   );
