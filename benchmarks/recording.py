@@ -164,7 +164,7 @@ def held() -> list[float]:
     for _ in range(2):
         gc.collect()
         sizes.append(tracemalloc.get_traced_memory()[0])
-        count = len(trace.graph.ops)
+        count = len(trace._graph.ops)
     return [size / count for size in sizes]
 
 

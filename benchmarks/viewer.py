@@ -101,7 +101,7 @@ def long_trace(ops: int) -> explorer.Trace:
     block, batch = Block(), torch.ones(2, 3, 8)
     with explorer.trace() as one:
         block(batch)
-    model = nn.Sequential(*(Block() for _ in range(ops // len(one.graph.ops) + 1)))
+    model = nn.Sequential(*(Block() for _ in range(ops // len(one._graph.ops) + 1)))
     with explorer.trace() as trace:
         model(batch)
     return trace

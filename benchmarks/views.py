@@ -36,7 +36,7 @@ def training_loop(steps: int) -> Graph:
             optimizer.zero_grad()
             layer(torch.randn(2, 3)).square().sum().backward()
             optimizer.step()
-    return trace.graph
+    return trace._graph
 
 
 def scale() -> None:
@@ -58,15 +58,15 @@ def gpt2() -> None:
     model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(1000, (1, 16))
     with explorer.trace() as forward:
         model.eval()(tokens)
-    fastest = min(seconds(summary, View(forward.graph)) for _ in range(20))
-    print(f"summary and first view of a forward of {len(forward.graph.ops)} operators: {fastest * 1000:.1f} ms")
+    fastest = min(seconds(summary, View(forward._graph)) for _ in range(20))
+    print(f"summary and first view of a forward of {len(forward._graph.ops)} operators: {fastest * 1000:.1f} ms")
     optimizer = torch.optim.AdamW(model.train().parameters())
     with explorer.trace() as step:
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
     output, _ = step._repr_mimebundle_()
     print(
-        f"a training step of {len(step.graph.ops):,} operators, in a notebook: {len(json.dumps(output)) / 1000:.0f} KB"
+        f"a training step of {len(step._graph.ops):,} operators, in a notebook: {len(json.dumps(output)) / 1000:.0f} KB"
     )
     with tempfile.TemporaryDirectory() as folder:
         for suffix in (".html", ".explorer.json"):

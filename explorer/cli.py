@@ -107,7 +107,7 @@ def _run(args: argparse.Namespace) -> int:
             return status or _REFUSED
     if not args.quiet:
         _say_problems(trace)
-        _say(f"wrote {len(trace.graph.ops):,} operators to {output}")
+        _say(f"wrote {len(trace._graph.ops):,} operators to {output}")
     return status
 
 

@@ -72,13 +72,13 @@ def test_run_saves_however_the_script_ends(folder, capsys, ending, status, said,
     assert said in errors and "explorer/" not in errors
     trace = explorer.load(folder / "out.explorer.json")
     assert "optimizer" in set(trace.ops().phase)
-    assert (trace.graph.failure and trace.graph.failure.type) == failure
+    assert (trace._graph.failure and trace._graph.failure.type) == failure
 
 
 def test_run_from_shapes_alone(folder):
     assert run(folder, "--meta") == 0
     trace = explorer.load(folder / "out.explorer.json")
-    assert trace.graph.origin == "meta" and "backward" in set(trace.ops().phase)
+    assert trace._graph.origin == "meta" and "backward" in set(trace.ops().phase)
 
 
 def test_run_says_what_is_wrong_unless_quiet(folder, capsys):

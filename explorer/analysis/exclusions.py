@@ -59,7 +59,7 @@ def function_calls(graph: Graph) -> dict[int, list[int]]:
     }
     last: dict[int, int] = {}
     for index, op in enumerate(graph.ops if wanted else ()):
-        last |= dict.fromkeys(wanted.intersection(enclosing_calls(graph, op.call)), index)
+        last |= dict.fromkeys(wanted.intersection(enclosing_calls(graph.calls, op.call)), index)
     found: dict[int, list[int]] = {}
     for call, index in last.items():
         found.setdefault(index, []).append(call)

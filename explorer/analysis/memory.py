@@ -129,7 +129,7 @@ def _keepers(graph: Graph, call: int, first: int) -> Iterator[int]:
         if result is not None and (producer := graph.values[result].producer) is not None:
             yield producer
     for index in range(first, len(graph.ops)):
-        if call not in enclosing_calls(graph, graph.ops[index].call):
+        if call not in enclosing_calls(graph.calls, graph.ops[index].call):
             break
         if graph.ops[index].node is not None and not graph.ops[index].view:  # a weight outlives its transpose
             yield index

@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from explorer.analysis.comparison import Diff
-from explorer.analysis.view import View
+from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
-from explorer.graph.model import Graph
 from explorer.graph.view import Difference
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from explorer.api.trace import Trace
     from explorer.widget.comparison import ComparisonWidget
 
 _LISTED = 20
@@ -83,7 +81,7 @@ class Comparison:
         return self.show()._repr_mimebundle_(**options)
 
 
-def compare(a: "Trace", b: "Trace", *, rtol: float = 1e-6) -> Comparison:
+def compare(a: Trace, b: Trace, *, rtol: float = 1e-6) -> Comparison:
     """Aligns two traces by structure, so that one inserted layer is one difference.
 
     Statistics count as equal within `rtol` of their size, or of the tensor's standard deviation.
@@ -100,9 +98,9 @@ def compare(a: "Trace", b: "Trace", *, rtol: float = 1e-6) -> Comparison:
     0  added  model.1  ReLU
     """
     for given in (a, b):
-        if not isinstance(getattr(given, "graph", None), Graph):
+        if not isinstance(given, Trace):
             advice = "Open a file with `explorer.load`, or record one with `explorer.trace`."
             raise ExplorerTypeError(f"compare takes two traces, not a {type(given).__name__}. {advice}")
     if not (isinstance(rtol, int | float) and rtol >= 0):
         raise ExplorerValueError(f"rtol must be a number from 0 up, not {rtol!r}.")
-    return Comparison(Diff(View(a.graph), View(b.graph), rtol))
+    return Comparison(Diff(a._view, b._view, rtol))

@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from explorer.analysis.lookup import find_value
 from explorer.analysis.memory import saved_memory
-from explorer.analysis.modules import find_value
 from explorer.analysis.view import View
 from explorer.graph import file
 from explorer.graph.errors import ExplorerError, ExplorerTypeError
@@ -49,8 +49,7 @@ class Trace:
         self._widget: TraceWidget | None = None
 
     @property
-    def graph(self) -> Graph:
-        """The records behind the tables. Their layout is internal, and may change between releases."""
+    def _graph(self) -> Graph:
         if not isinstance(self._source, Graph):
             self._live = self._source()
             self._source = self._live.graph
@@ -58,17 +57,17 @@ class Trace:
 
     @functools.cached_property
     def _view(self) -> View:
-        return View(self.graph)
+        return View(self._graph)
 
     @property
     def saved_bytes(self) -> int | None:
         """The most memory that autograd held for backward at once, apart from parameters and buffers."""
-        return saved_memory(self.graph).peak
+        return saved_memory(self._graph).peak
 
     @property
     def flops(self) -> int:
         """The sum of the FLOPs that are known. `summary()` counts the operators without a formula."""
-        return sum(op.flops or 0 for op in self.graph.ops)
+        return sum(op.flops or 0 for op in self._graph.ops)
 
     @property
     def selection(self) -> str | None:
@@ -83,61 +82,61 @@ class Trace:
         """A row per operator, in running order."""
         from explorer.tables import trace
 
-        return trace.ops(self.graph)
+        return trace.ops(self._graph)
 
     def tensors(self) -> "pd.DataFrame":
         """A row per version of each tensor."""
         from explorer.tables import trace
 
-        return trace.tensors(self.graph)
+        return trace.tensors(self._graph)
 
     def edges(self) -> "pd.DataFrame":
         """A row per use of a tensor by an operator."""
         from explorer.tables import trace
 
-        return trace.edges(self.graph)
+        return trace.edges(self._graph)
 
     def modules(self) -> "pd.DataFrame":
         """A row per forward call of a module."""
         from explorer.tables import trace
 
-        return trace.modules(self.graph)
+        return trace.modules(self._graph)
 
     def parameters(self) -> "pd.DataFrame":
         """A row per distinct parameter of the modules that ran. Tied weights count once."""
         from explorer.tables import trace
 
-        return trace.states(self.graph, "parameter")
+        return trace.states(self._graph, "parameter")
 
     def buffers(self) -> "pd.DataFrame":
         """A row per distinct buffer of the modules that ran."""
         from explorer.tables import trace
 
-        return trace.states(self.graph, "buffer")
+        return trace.states(self._graph, "buffer")
 
     def captures(self) -> "pd.DataFrame":
         """A row per thing that came from outside, in order of first use, with its status now."""
         from explorer.tables import trace
 
-        return trace.captures(self.graph, self._live.statuses() if self._live else None)
+        return trace.captures(self._graph, self._live.statuses() if self._live else None)
 
     def exclusions(self) -> "pd.DataFrame":
         """A row per operand of each differentiable operator: whether its gradient needs it, and why."""
         from explorer.tables import gradients
 
-        return gradients.exclusions(self.graph)
+        return gradients.exclusions(self._graph)
 
     def checkpoint_savings(self) -> "pd.DataFrame":
         """A row per module: the bytes that checkpointing it would free, and the FLOPs that it would add."""
         from explorer.tables import gradients
 
-        return gradients.checkpoint_savings(self.graph)
+        return gradients.checkpoint_savings(self._graph)
 
     def findings(self) -> "pd.DataFrame":
         """A row per problem, worst first."""
         from explorer.tables import gradients
 
-        return gradients.findings(self.graph)
+        return gradients.findings(self._graph)
 
     def value(self, key: int | str, *, call: int | None = None, output: int | None = None) -> LazyTensor:
         """What a tensor held then, from a kept copy or by running again just what it depends on.
@@ -146,7 +145,7 @@ class Trace:
         choose among a module's calls and the tensors that it returned, counting from 0.
         """
         live = self._needing_live("Values")
-        index = find_value(self.graph, key, call, output)
+        index = find_value(self._graph, key, call, output)
         return LazyTensor(lambda: live.value(index)[0])
 
     def replay(self, captures: Mapping[str, Any] | None = None, *, check: bool = True) -> dict[str, Any]:
@@ -194,14 +193,14 @@ class Trace:
         No tensor's data is written. With `source=False`, no source text is either.
         """
         from explorer.render.export import export
-        from explorer.render.snapshot import snapshot
+        from explorer.render.snapshot import pack, snapshot
         from explorer.tables.sheet import Sheet
 
         path = os.path.expanduser(path)
-        view = self._view if source else View(file.without_source(self.graph))
+        view = self._view if source else View(file.without_source(self._graph))
         tables = ((name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in _tabs(view.graph, None).items())
         if path.lower().endswith(".json"):
-            file.write(path, view.graph, snapshot(view, budget=None, tables=tables))
+            file.write(path, view.graph, pack(snapshot(view, budget=None, tables=tables)))
         else:
             export(view, path, tables=tables)
 
@@ -209,13 +208,13 @@ class Trace:
         return self.summary()
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        return self.show()._repr_mimebundle_(**options) if self.graph.ops or self.graph.failure else None
+        return self.show()._repr_mimebundle_(**options) if self._graph.ops or self._graph.failure else None
 
     def __reduce__(self) -> NoReturn:
         raise ExplorerTypeError('A trace cannot be pickled. Use `save("step.explorer.json")` and `explorer.load`.')
 
     def _needing_live(self, what: str) -> Live:
-        if self.graph.origin == "meta":
+        if self._graph.origin == "meta":
             raise ExplorerError(f"{what} need data, and this trace was made from shapes alone. Trace a real run.")
         if self._live is None:
             raise ExplorerError(f"{what} need the process that recorded the trace, and this one was read, not run.")

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.graph.lint import lint
 from explorer.graph.model import Graph, Site
-from explorer.graph.view import Snapshot
 
 FORMAT = "explorer"
 VERSION = 1
@@ -28,8 +27,8 @@ class _Header(msgspec.Struct):
     graph: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def write(path: str | os.PathLike[str], graph: Graph, view: Snapshot) -> None:
-    """Save a graph."""
+def write(path: str | os.PathLike[str], graph: Graph, view: str) -> None:
+    """Save a graph, and its packed `Snapshot`."""
     content = msgspec.json.encode({"format": FORMAT, "version": VERSION, "graph": graph, "view": view})
     if len(content) > LARGEST:
         raise ExplorerError(f"{_too_large(path, len(content))} Trace less, as with --step or --max-ops.")

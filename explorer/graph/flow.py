@@ -1,9 +1,9 @@
 """How tensors flow between a graph's operators."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from explorer.graph.model import Graph
+from explorer.graph.model import Call, Graph
 
 EdgeKind = Literal["data", "alias", "saved"]
 
@@ -49,8 +49,8 @@ def uses(graph: Graph) -> Iterator[Use]:
             yield Use(source, target, tensor, argument, "saved" if saved else "data")
 
 
-def enclosing_calls(graph: Graph, call: int | None) -> Iterator[int]:
+def enclosing_calls(calls: Sequence[Call], call: int | None) -> Iterator[int]:
     """A call and those around it, innermost first."""
     while call is not None:
         yield call
-        call = graph.calls[call].parent
+        call = calls[call].parent

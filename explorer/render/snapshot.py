@@ -18,7 +18,7 @@ from explorer.graph.view import Contrast, Details, Level, Overview, Side, Snapsh
 # A budget bounds time as well as size: repeats compress so well that a huge trace would take seconds to fill it.
 _HUGE = 10_000  # boxes
 _BOXES_OF_HUGE = 1000
-_MOST_DRAWN, _MOST_DESCRIBED = 150_000, 30_000  # boxes; about 130 MB of JSON, half of what the viewer reads
+_MOST_DRAWN, _MOST_DESCRIBED = 150_000, 30_000  # boxes; about 130 MB of JSON
 _LEVELS_SHARE = 0.7  # of the room; a box that opens matters more than what the inspector says of it
 _BYTES_A_DIFFERENCE = 300  # of a side's share
 _BATCH = 32  # levels or details between two looks at the size

@@ -30,7 +30,7 @@ def ops(graph: Graph) -> pd.DataFrame:
     names = [call.name for call in graph.calls]
     for index, call in enumerate(graph.calls):
         if call.kind == "update":  # the user wrote `optimizer.step()`, not the boxes that divide it
-            around = (graph.calls[above] for above in enclosing_calls(graph, index))
+            around = (graph.calls[above] for above in enclosing_calls(graph.calls, index))
             names[index] = next((above.name for above in around if above.kind == "call"), call.name)
     rows = (
         (
@@ -85,7 +85,7 @@ def states(graph: Graph, role: str) -> pd.DataFrame:
     """A row per distinct parameter, or buffer."""
     columns = {
         "name": "string", "module": "string", **_META, "numel": "Int64", "tied_to": "string", "uses": "Int64",
-        "tensor": "Int64", "gradient": "Int64", "updated": "Int64",
+        "tensor": "Int64", "gradient": "Int64", "updated_tensor": "Int64",
     }  # fmt: skip
     counts = Counter(value for op in graph.ops if op.phase == "forward" for value in set(op.inputs))
     rows = (

@@ -37,7 +37,7 @@ class TraceWidget(Widget):
     >>> model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
     >>> with explorer.trace() as step:
     ...     _ = model(batch)
-    >>> widget = TraceWidget(View(step.graph), tables={"ops": step.ops})
+    >>> widget = TraceWidget(View(step._graph), tables={"ops": step.ops})
     >>> widget.observe(lambda change: print(change.new), "selection")
     >>> widget.selection = "model.1"
     model.1

@@ -43,7 +43,7 @@ def measure(model, forward):
 def predictions(model, forward):
     with explorer.trace() as trace:
         forward().backward()
-    return {row.module.partition(".")[2]: row for row in checkpoint_savings(trace.graph)}
+    return {row.module.partition(".")[2]: row for row in checkpoint_savings(trace._graph)}
 
 
 @pytest.mark.parametrize(
@@ -144,14 +144,14 @@ def test_the_timeline_shows_what_is_recomputed(reentrant):
     with explorer.trace() as trace:
         checkpoint(model, x, use_reentrant=reentrant).sum().backward()
     assert trace.saved_bytes == x.nbytes
-    assert {row.phase for row in timeline(trace.graph)} == {"forward", "backward"}
+    assert {row.phase for row in timeline(trace._graph)} == {"forward", "backward"}
     unseen = 0 if reentrant else 4 * x.nbytes  # the input of the last `Linear`, which is then not run again
-    assert max(row.saved for row in timeline(trace.graph)) == hooked_bytes(model, lambda: model(x)) - unseen
+    assert max(row.saved for row in timeline(trace._graph)) == hooked_bytes(model, lambda: model(x)) - unseen
 
 
 def test_a_program_that_never_ran_has_unknown_savings():
     model = mlp(1)
     with explorer.trace() as trace:
         model(torch.randn(8, 32))
-    rows = checkpoint_savings(msgspec.structs.replace(trace.graph, origin="export"))
+    rows = checkpoint_savings(msgspec.structs.replace(trace._graph, origin="export"))
     assert [row[3:] for row in rows] == [(None, None, None, None)] * 5

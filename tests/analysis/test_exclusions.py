@@ -11,7 +11,7 @@ from tests.cases.models import MODELS
 def rows(run):
     with explorer.trace() as trace:
         run()
-    return operands(trace.graph)
+    return operands(trace._graph)
 
 
 def verdicts(run, name):
@@ -72,14 +72,14 @@ def test_a_function_that_saves_in_vain(backward):
         out = Wasteful.apply(x, 2, y)
         if backward:
             out.sum().backward()
-    found = [row for row in operands(trace.graph) if row.name == "Wasteful"]
+    found = [row for row in operands(trace._graph) if row.name == "Wasteful"]
     assert [(row.side, row.index, row.argument, row.needed, row.saved) for row in found] == [
         ("input", 0, "x", False, True),
         ("input", 2, "y", True, True),
         ("output", 0, "result", False, False),
     ]
-    first, second = findings(trace.graph)
+    first, second = findings(trace._graph)
     assert (first.kind, first.severity, first.subject) == ("wasted_save", "warning", "Wasteful")
     assert "keeps float32[256] as `saved_tensors[0]`, and its `backward` never reads it: 1,024 bytes" in first.message
     assert "`ctx.spare`, and its `backward` never reads it: 8 bytes" in second.message
-    assert "Wasteful.apply" in trace.graph.sites[first.site].text
+    assert "Wasteful.apply" in trace._graph.sites[first.site].text

@@ -14,7 +14,7 @@ from tests.cases.models import MODELS
 def traced(run):
     with explorer.trace() as trace:
         run()
-    return trace.graph
+    return trace._graph
 
 
 def checkpoint_blocks(model, reentrant):

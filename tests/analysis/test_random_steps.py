@@ -63,10 +63,10 @@ def test_a_random_step(seed):
     with explorer.trace() as trace:
         loss, _values = model()
         loss.backward()
-    reported = [item.subject for item in findings(trace.graph) if item.kind == "no_gradient"]
+    reported = [item.subject for item in findings(trace._graph) if item.kind == "no_gradient"]
     assert sorted(reported) == sorted(f"model.{name}" for name, p in model.named_parameters() if p.grad is None)
     # The hooks also count the eight bytes of each Python number.
-    assert 0 <= hooked_bytes(model, model) - saved_memory(trace.graph).peak < 64
+    assert 0 <= hooked_bytes(model, model) - saved_memory(trace._graph).peak < 64
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -78,5 +78,5 @@ def test_a_random_step_on_plain_leaves(seed):
         for step, first, second in steps:
             values.append(step(values[first], values[second]))
         ((values[-1] + values[-2]).sum() + bias).backward()
-    reported = {item.subject for item in findings(trace.graph)}
+    reported = {item.subject for item in findings(trace._graph)}
     assert reported == {f"leaves[{index}]" for index, leaf in enumerate(leaves) if leaf.grad is None}

@@ -77,7 +77,7 @@ def outcome(fn, args, kwargs, context=None):
 def check(trace=None):
     """Fail if a trace is inconsistent, or if the recorder met a fault of its own."""
     trace = trace or explorer.last()
-    lint(trace.graph)
-    faults = [finding.message for finding in trace.graph.findings if finding.kind == "recorder_error"]
+    lint(trace._graph)
+    faults = [finding.message for finding in trace._graph.findings if finding.kind == "recorder_error"]
     assert not faults, faults
     return trace

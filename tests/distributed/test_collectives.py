@@ -24,7 +24,7 @@ def test_collectives_have_their_group_bytes_and_writes(mesh):
         dist.all_gather(received, sent)
         dist.all_reduce(sent, dist.ReduceOp.MAX, group=mesh.get_group("dp"))
         dist.barrier()
-    gather, reduce, barrier = (op for op in trace.graph.ops if op.name.startswith("c10d."))
+    gather, reduce, barrier = (op for op in trace._graph.ops if op.name.startswith("c10d."))
     assert dict(gather.attributes).items() >= {("group", "default_pg (ranks 0 to 7)"), ("bytes", "16")}
     assert dict(reduce.attributes).items() >= {("group", "mesh_dp (ranks 0, 2, 4, 6)"), ("reduce_op", "max")}
     assert dict(barrier.attributes)["bytes"] == "0"
@@ -47,7 +47,7 @@ def test_a_redistribution_inside_an_operator_is_noted(mesh):
         x.softmax(0)
     with explorer.trace() as trace:
         x.softmax(0)
-    noted = [text for op in trace.graph.ops for name, text in op.attributes if name == "collective"]
+    noted = [text for op in trace._graph.ops for name, text in op.attributes if name == "collective"]
     assert noted == ["all_gather_into_tensor of 32 bytes in mesh_tp (ranks 0, 1)"] * oracle.get_total_counts() != []
 
 

@@ -46,7 +46,7 @@ def test_one_rank_alone_can_trace_and_no_loss_changes(one_rank_traced, name):
 
 
 def test_ddp_reduces_every_gradient_in_backward(one_rank_traced):
-    graph = explorer.load(one_rank_traced[0] / "ddp.explorer.json").graph
+    graph = explorer.load(one_rank_traced[0] / "ddp.explorer.json")._graph
     reductions = [(op, attributes) for op, attributes in collectives(graph) if "allreduce" in op.name]
     assert [(op.phase, found["group"], found["bytes"]) for op, found in reductions] == [
         ("backward", "default_pg (ranks 0, 1)", str(4 * (32 + 8 + 16 + 2)))
@@ -56,9 +56,9 @@ def test_ddp_reduces_every_gradient_in_backward(one_rank_traced):
 
 def test_fsdp_gathers_and_scatters_sharded_tensors(one_rank_traced):
     trace = explorer.load(one_rank_traced[0] / "fsdp.explorer.json")
-    sent = {(op.name.split(".")[1], found["bytes"]) for op, found in collectives(trace.graph)}
+    sent = {(op.name.split(".")[1], found["bytes"]) for op, found in collectives(trace._graph)}
     assert {("_allgather_base_", str(4 * 40 // 2)), ("_reduce_scatter_base_", str(4 * 40))} <= sent
-    shards = {(value.shape, value.local_shape, value.placement, value.nbytes) for value in trace.graph.values}
+    shards = {(value.shape, value.local_shape, value.placement, value.nbytes) for value in trace._graph.values}
     assert ((8, 4), (4, 4), "Shard(dim=0) over dp=2", 64) in shards
     assert sorted(trace.parameters().name) == ["model.0.bias", "model.0.weight", "model.2.bias", "model.2.weight"]
 
@@ -79,4 +79,4 @@ def test_explorer_run_writes_a_file_per_rank(one_rank_traced, tmp_path):
     paths = sorted(tmp_path.glob("step*"))
     assert [path.name for path in paths] == ["step.rank0.explorer.json", "step.rank1.explorer.json"]
     for path in paths:
-        assert sum("reduce_scatter" in op.name for op, _ in collectives(explorer.load(path).graph)) == 2
+        assert sum("reduce_scatter" in op.name for op, _ in collectives(explorer.load(path)._graph)) == 2

@@ -92,7 +92,7 @@ def test_statistics_take_one_transfer(device, transfers):
     model, optimizer, batch = build(device)
     with explorer.trace(stats=True) as trace:
         step(model, optimizer, batch)
-    assert any(value.stats for value in trace.graph.values)
+    assert any(value.stats for value in trace._graph.values)
     assert transfers.count(device) == 1
     assert explorer.Model(model).parameters(stats=True).grad_norm.notna().all()
     assert transfers.count(device) == 2

@@ -1,7 +1,9 @@
 """Saved traces: they come back equal, and damaged ones are refused."""
 
+import base64
 import codecs
 import contextlib
+import gzip
 import json
 import os
 from pathlib import Path
@@ -76,14 +78,20 @@ def test_format_version_1_opens_whole():
     assert trace.tensors().query("name == 'batch'")[["shape", "mean"]].values.tolist() == [[(5, 4), 1]]
 
 
+def unpacked(path):
+    """A file's text, and that of the view in it."""
+    text = path.read_text()
+    return text + gzip.decompress(base64.b64decode(json.loads(text)["view"])).decode()
+
+
 def test_no_data_no_home_folder_and_on_request_no_source(tmp_path):
     x = torch.full((2,), 98765.25)
     with explorer.trace() as trace:
         x.sin().cos().tan().exp().abs()  # a private remark
     trace.save(tmp_path / "with.explorer.json")
     trace.save(tmp_path / "without.explorer.json", source=False)
-    with_source, without = ((tmp_path / f"{name}.explorer.json").read_text() for name in ("with", "without"))
-    assert "private remark" in with_source
+    with_source, without = (unpacked(tmp_path / f"{name}.explorer.json") for name in ("with", "without"))
+    assert with_source.count("private remark") > 1
     assert "98765" not in with_source
     assert "private remark" not in without
     assert "x.sin()" not in without
@@ -102,7 +110,7 @@ def test_no_data_no_home_folder_and_on_request_no_source(tmp_path):
 )
 def test_editors_change_nothing(rewrite, tmp_path):
     (path := tmp_path / "edited.explorer.json").write_bytes(rewrite(FIXTURE.read_text()))
-    assert explorer.load(path).graph == explorer.load(FIXTURE).graph
+    assert explorer.load(path)._graph == explorer.load(FIXTURE)._graph
 
 
 @pytest.mark.parametrize(
@@ -171,7 +179,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 def test_lint_names_the_operator():
-    graph = explorer.load(FIXTURE).graph
+    graph = explorer.load(FIXTURE)._graph
     early = replace(graph.ops[0], inputs=graph.ops[5].outputs)
     with pytest.raises(explorer.ExplorerError, match=r"op 0 \(aten.t.default\) reads tensor \d+ before op 5"):
         lint(replace(graph, ops=(early, *graph.ops[1:])))

@@ -65,7 +65,7 @@ def test_a_file_reads_like_the_program_in_memory(tmp_path):
     assert ops["aten.clamp.default"].attributes == (("min", "None"), ("max", "inf"))
     assert ops["aten.relu_.default"].writes and ops["aten.split.Tensor"].view
     assert [op.grad_mode for op in graph.ops if op.name == "aten.add.Tensor"][-1] == "no_grad"
-    inside = [graph.calls[call] for call in enclosing_calls(graph, ops["aten.cos.default"].call)]
+    inside = [graph.calls[call] for call in enclosing_calls(graph.calls, ops["aten.cos.default"].call)]
     assert [(call.kind, call.name) for call in inside[-3:-1]] == [("call", "else"), ("if", "cond")]
     assert graph.sites[ops["aten.cat.default"].site].text.startswith("x = torch.cat(")
 
@@ -83,7 +83,7 @@ def test_what_a_module_made_last_is_its_first_output():
 def test_loops_and_sizes_that_depend_on_data(tmp_path):
     graph = both(torch.export.export(Looping(), (torch.ones(4, 2),)), tmp_path)
     tanh = next(op for op in graph.ops if op.name == "aten.tanh.default")
-    assert "loop" in [graph.calls[call].kind for call in enclosing_calls(graph, tanh.call)]
+    assert "loop" in [graph.calls[call].kind for call in enclosing_calls(graph.calls, tanh.call)]
     assert isinstance(graph.values[graph.calls[0].outputs[1]].shape[0], str)
 
 

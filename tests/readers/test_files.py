@@ -53,7 +53,7 @@ def test_formats_are_told_by_content(tmp_path, exported):
     jit.script(nn.Linear(2, 2)).save(tmp_path / "b.pt2")
     assert files.read(tmp_path / "b.pt2", trust=True).origin == "torchscript"
     explorer.Trace(graph).save(tmp_path / "c.explorer.json")
-    assert explorer.load((tmp_path / "c.explorer.json").rename(tmp_path / "c.pt")).graph == graph
+    assert explorer.load((tmp_path / "c.explorer.json").rename(tmp_path / "c.pt"))._graph == graph
 
 
 @pytest.mark.parametrize("trust", [False, None, "no"])
@@ -97,7 +97,7 @@ def test_an_archive_of_several_programs_says_which_is_shown(tmp_path, exported):
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("program/models/other.json", archive.read(GRAPH))
     trace = explorer.load(path)
-    assert "2 programs, and this is `model`" in trace.summary() and not trace.graph.is_truncated
+    assert "2 programs, and this is `model`" in trace.summary() and not trace._graph.is_truncated
 
 
 def zipped(path):

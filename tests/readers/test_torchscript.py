@@ -55,7 +55,7 @@ def reloaded(module):
 
 
 def around(graph, op):
-    return [graph.calls[call].name for call in enclosing_calls(graph, op.call)][-2::-1]
+    return [graph.calls[call].name for call in enclosing_calls(graph.calls, op.call)][-2::-1]
 
 
 @pytest.mark.parametrize("prepare", [jit.script, reloaded])

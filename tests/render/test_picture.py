@@ -34,7 +34,7 @@ def test_names_stay_text(engine):
     model = nn.Sequential()
     for name in [*ODD, "bell\x07"]:
         model.add_module(name, nn.Linear(3, 3))
-    assert {*ODD, "bell\ufffd"} <= set(texts(picture.svg(View(forward(model, torch.ones(2, 3)).graph))))
+    assert {*ODD, "bell\ufffd"} <= set(texts(picture.svg(View(forward(model, torch.ones(2, 3))._graph))))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "llama", "resnet"])
@@ -55,14 +55,14 @@ def test_edges_reach_across_frames_and_a_block_is_enlarged():
 
 
 def test_a_picture_states_the_problem_that_it_opens_on(engine):
-    view = View(forward(nn.Linear(3, 3), torch.ones(2, 4), raises=RuntimeError).graph)
+    view = View(forward(nn.Linear(3, 3), torch.ones(2, 4), raises=RuntimeError)._graph)
     assert texts(picture.svg(view))[1].startswith(f"error: {view.overview().notices[0].message[:40]}")
 
 
 def test_an_empty_trace_can_be_drawn(engine):
     with explorer.trace() as trace:
         pass
-    assert "0 ops" in texts(picture.svg(View(trace.graph)))[0]
+    assert "0 ops" in texts(picture.svg(View(trace._graph)))[0]
 
 
 def test_a_dot_that_fails_gives_way_to_pygraphviz(tmp_path, monkeypatch):

@@ -59,6 +59,6 @@ def test_a_huge_trace_stores_a_bounded_number_of_boxes():
         for _ in range(4000):
             x = x.sin().cos()
 
-    taken = snapshot(View(forward(spin, torch.ones(1)).graph), budget=10**7)
+    taken = snapshot(View(forward(spin, torch.ones(1))._graph), budget=10**7)
     assert not taken.complete
     assert len(taken.details) < 1100

@@ -16,7 +16,7 @@ def row(text, title):
 
 def test_a_row_gives_the_output_and_the_totals():
     model = nn.Sequential(nn.Linear(8, 30), nn.Linear(30, 2))
-    text = summary(View(forward(model, torch.randn(1, 8)).graph))
+    text = summary(View(forward(model, torch.randn(1, 8))._graph))
     assert text.startswith("trace  4 ops  332 parameters  600 FLOPs  152 B saved for backward\n")
     assert row(text, "0 (Linear)") == ["0 (Linear)", "[1, 30]", "2", "270", "480", "32 B", "████████··", "80%"]
 
@@ -33,16 +33,16 @@ def test_unknown_flops_are_counted():
 
 
 def test_a_timed_trace_shares_out_time():
-    assert "share of time" in summary(View(forward(Stack(), torch.randn(5, 8), time=True).graph))
+    assert "share of time" in summary(View(forward(Stack(), torch.randn(5, 8), time=True)._graph))
 
 
 def test_no_tensor_work_is_said():
     with explorer.trace() as trace:
         sum(range(10))
-    assert summary(View(trace.graph)) == "trace: no tensor work was recorded."
+    assert summary(View(trace._graph)) == "trace: no tensor work was recorded."
 
 
 def test_a_failure_is_marked_and_explained():
-    text = summary(View(forward(nn.Sequential(nn.Linear(9, 2)), torch.randn(5, 8), raises=RuntimeError).graph))
+    text = summary(View(forward(nn.Sequential(nn.Linear(9, 2)), torch.randn(5, 8), raises=RuntimeError)._graph))
     assert row(text, "0 (Linear)")[1] == "<- failed"
     assert text.splitlines()[-1].startswith("error: ")

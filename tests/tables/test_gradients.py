@@ -20,7 +20,7 @@ def graph():
     model[0].requires_grad_(False)
     with explorer.trace() as trace:
         model(x).sum().backward()
-    return trace.graph
+    return trace._graph
 
 
 @pytest.mark.parametrize("table", COLUMNS)

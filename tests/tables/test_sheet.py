@@ -59,7 +59,7 @@ def test_rows_lead_to_their_boxes():
     model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
     with explorer.trace() as step:
         model(batch).sum().backward()
-    view = View(step.graph)
+    view = View(step._graph)
 
     def modules(table, column):
         keys = Sheet(table, view).head().keys
@@ -70,4 +70,4 @@ def test_rows_lead_to_their_boxes():
     assert modules(step.modules(), "module")["model.1"] == "model.1"
     assert modules(step.parameters(), "name")["model.0.bias"] == "model.0"
     assert modules(step.captures(), "name")["model.0.weight"] == "model.0"
-    assert modules(memory(step.graph).dropna(subset="op").head(1), "op") == {0: "model.0"}
+    assert modules(memory(step._graph).dropna(subset="op").head(1), "op") == {0: "model.0"}

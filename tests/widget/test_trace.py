@@ -64,7 +64,7 @@ def test_what_the_traced_code_wrote_is_told_from_what_changed_later():
     widget = step.show()
     widget._catch_up()
     stale = widget.get_state()["_stale"]
-    assert [stale[str(capture.value)] for capture in step.graph.captures] == [
+    assert [stale[str(capture.value)] for capture in step._graph.captures] == [
         {"status": "updated"},
         {"status": "mutated", "name": "part"},
     ]

@@ -1,12 +1,9 @@
 """The problems that a graph shows. Each module here looks for one family of them, in time linear in the operators."""
 
 from explorer.analysis.findings import broadcast, failure, loss_inputs, missing_gradients, non_finite, saves, updates
-from explorer.analysis.findings.grouping import together
 from explorer.analysis.findings.lineage import Lineage
 from explorer.analysis.saves import was_run
 from explorer.graph.model import Finding, Graph
-
-__all__ = ["findings", "together"]
 
 _SEVERITIES = ("error", "warning", "info")
 _OFTEN_MEANT = ("no_grad", "frozen")  # the two ways to freeze an encoder, which must not come before a real mistake

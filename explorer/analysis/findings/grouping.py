@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -12,17 +13,23 @@ _MANY_LINES = ("frozen", "no_grad")  # one such cause reaches each parameter at 
 _MOST_NAMES = 3
 
 
-def together(graph: Graph, found: tuple[Finding, ...]) -> tuple[Finding, ...]:
-    """The findings as people read them, with the parameters that share a cause in one."""
+def together(graph: Graph, found: Iterable[Finding]) -> list[Finding]:
+    """The findings as people read them."""
+    return [joined(graph, group) for group in grouped(found)]
+
+
+def grouped(found: Iterable[Finding]) -> list[list[Finding]]:
+    """The findings, with those of the parameters that share a cause together."""
     groups: dict[object, list[Finding]] = {}
     for index, item in enumerate(found):
         site = None if item.cause in _MANY_LINES else item.site
         key = (item.kind, item.severity, item.cause, site) if item.kind in _PER_PARAMETER else index
         groups.setdefault(key, []).append(item)
-    return tuple(_joined(graph, group) for group in groups.values())
+    return list(groups.values())
 
 
-def _joined(graph: Graph, group: list[Finding]) -> Finding:
+def joined(graph: Graph, group: list[Finding]) -> Finding:
+    """One finding that tells of a whole group."""
     first = group[0]
     if len(group) == 1:
         return first

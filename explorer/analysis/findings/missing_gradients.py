@@ -77,7 +77,7 @@ def _no_gradient(lineage: Lineage, state: State, cause: str, op: int | None, *, 
             _FROZEN_AND_UNUSED if cause == "frozen" else _EXPLANATIONS[cause].format(line=wording.at_line(graph, site))
         )
         return Finding("no_gradient", severity, lead + why, state.name, cause, None, state.module, site)
-    around = (graph.calls[call] for call in enclosing_calls(graph, graph.ops[op].call))
+    around = (graph.calls[call] for call in enclosing_calls(graph.calls, graph.ops[op].call))
     function = next((call for call in around if call.kind == "function"), None)
     if function is not None and cause == "not_differentiable":
         why = _IN_FUNCTION.format(function=function.name, line=wording.at_line(graph, function.site))

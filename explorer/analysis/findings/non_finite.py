@@ -135,7 +135,8 @@ def _outermost_modules(graph: Graph) -> list[Call]:
     return [
         call
         for call in graph.calls
-        if call.kind == "module" and all(graph.calls[at].kind != "module" for at in enclosing_calls(graph, call.parent))
+        if call.kind == "module"
+        and all(graph.calls[at].kind != "module" for at in enclosing_calls(graph.calls, call.parent))
     ]
 
 

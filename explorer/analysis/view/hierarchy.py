@@ -71,7 +71,7 @@ class _Builder:
         self._depths = [0]
         for call in graph.calls[1:]:
             self._depths.append(self._depths[call.parent or 0] + 1)
-        self._failed_calls = set(enclosing_calls(graph, graph.failure.call)) if graph.failure else set()
+        self._failed_calls = set(enclosing_calls(graph.calls, graph.failure.call)) if graph.failure else set()
         # Without a failing operator, the call itself has to be there to be pointed at.
         self._blamed = graph.failure.call if graph.failure and graph.failure.op is None else None
 

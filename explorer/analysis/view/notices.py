@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 
-from explorer.analysis.findings import findings, together
+from explorer.analysis.findings import findings
+from explorer.analysis.findings.grouping import grouped, joined
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.directory import Directory
 from explorer.analysis.view.hierarchy import Hierarchy
@@ -32,11 +33,14 @@ class Notices:
         if box not in self.worst:
             return []
         first, end = (bisect_left(self._places, (index, 0)) for index in (box.index, box.end))
-        found = tuple(self._findings[at] for at in sorted(position for _, position in self._places[first:end]))
-        return [self._notice(finding) for finding in together(self._tree.graph, found)]
+        found = (self._findings[at] for at in sorted(position for _, position in self._places[first:end]))
+        return [self._notice(group) for group in grouped(found)]
 
-    def _notice(self, finding: Finding) -> Notice:
-        key = (self._place(finding) or self._tree.root).key or None
+    def _notice(self, group: list[Finding]) -> Notice:
+        """It leads to the innermost box that holds the whole group or, failing that, to the first member's."""
+        finding = joined(self._tree.graph, group)
+        places = [self._place(member) or self._tree.root for member in group]
+        key = next((box for box in places[0].lineage() if all(map(box.holds, places))), places[0]).key or None
         site = None if finding.site is None else self._tree.graph.sites[finding.site]
         return Notice(finding.kind, finding.severity, finding.message, key, site)
 

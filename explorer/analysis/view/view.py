@@ -43,7 +43,7 @@ class View:
     >>> model, batch = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU()), torch.ones(3, 4)
     >>> with explorer.trace() as step:
     ...     _ = model(batch)
-    >>> [node.key for node in View(step.graph).level("model").nodes]
+    >>> [node.key for node in View(step._graph).level("model").nodes]
     ['model.0', 'model.1']
     """
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
+from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Op
 from explorer.runtime.assembly.calls import CallTree
 from explorer.runtime.assembly.inventory import Inventory
@@ -23,7 +24,7 @@ def infer_borders(tree: CallTree, ops: list[Op], returns: list[Return], inventor
     for index, op in enumerate(ops):
         if op.phase != "backward" and not op.internal:
             last_use |= {value: max(index, last_use.get(value, 0)) for value in op.inputs}
-            for call in unheard.intersection(tree.chain(op.call)):
+            for call in unheard.intersection(enclosing_calls(tree.calls, op.call)):
                 inside[call].append(index)
     for returned in returns:
         last_use |= {value: max(returned.moment - 1, last_use.get(value, 0)) for value in returned.outputs}

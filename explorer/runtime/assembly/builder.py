@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Failure, Graph, Op, Rule, Save, Storage
 from explorer.runtime.assembly import flops, remarks
 from explorer.runtime.assembly.borders import infer_borders
@@ -228,7 +229,7 @@ class Assembly:
             op, _ = self._last_inside.get(application.sequence_nr, (None, None))
             return op, by_number.get(application.sequence_nr)
         start = end = self._tree.calls[call].start
-        while end < len(self._ops) and call in self._tree.chain(self._ops[end].call):
+        while end < len(self._ops) and call in enclosing_calls(self._tree.calls, self._ops[end].call):
             end += 1
         moments = [released[op] for op in range(start, end) if op in released]
         return start if end > start else None, max(moments, default=None)

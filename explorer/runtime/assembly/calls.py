@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Call, CallKind, Phase, Site
 from explorer.runtime.naming.names import Owner
 from explorer.runtime.naming.paths import text_of
@@ -87,9 +88,9 @@ class CallTree:
     def mirror(self, under: int, forward: int) -> int:
         """The backward twin of a forward call, below the call `under` that started backward."""
         if (under, forward) not in self._mirrors:
-            shared = set(self.chain(under))
+            shared = set(enclosing_calls(self.calls, under))
             twin = under
-            for index in reversed([index for index in self.chain(forward) if index not in shared]):
+            for index in reversed([index for index in enclosing_calls(self.calls, forward) if index not in shared]):
                 call = self.calls[index]
                 if call.kind == "statement":
                     continue
@@ -100,14 +101,6 @@ class CallTree:
                 twin = self._mirrors[under, index]
             self._mirrors[under, forward] = twin
         return self._mirrors[under, forward]
-
-    def chain(self, index: int | None) -> list[int]:
-        """A call and those around it, innermost first."""
-        chain = []
-        while index is not None:
-            chain.append(index)
-            index = self.calls[index].parent
-        return chain
 
     def _expression(self, mark: Mark, instruction: int) -> tuple[int | None, str | None]:
         key = id(mark.code), instruction
@@ -251,7 +244,8 @@ class CallTree:
 
     def _checkpoint_around(self, twin: int) -> int:
         """The backward twin of the checkpoint whose inside asked for a recomputation."""
-        return next((index for index in self.chain(twin) if self.calls[index].forward_call in self.applications), twin)
+        around = enclosing_calls(self.calls, twin)
+        return next((index for index in around if self.calls[index].forward_call in self.applications), twin)
 
 
 def _stepping(mark: Mark) -> str | None:

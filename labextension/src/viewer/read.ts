@@ -79,5 +79,6 @@ export async function readSaved(text: string): Promise<Snapshot> {
     const cause = `it has format version ${version}, and this viewer reads up to ${VERSION}`;
     throw new Refusal(cause, "Upgrade jupyter-torch-explorer.");
   }
-  return checkSnapshot(view);
+  if (typeof view !== "string") throw new Refusal("it has no view");
+  return unpack(view);
 }

@@ -1,3 +1,4 @@
+import { readFileSync } from "node:fs";
 import { gzipSync } from "node:zlib";
 import { expect, test } from "vitest";
 import { Refusal } from "../../src/viewer/check";
@@ -6,7 +7,17 @@ import { dice, gpt2, laidOut, packed } from "./samples";
 
 const node = (key: string) => ({ key, kind: "op", label: key });
 const view = (...levels: unknown[]) => ({ overview: { root: node("") }, levels });
-const file = (content: unknown, version = 1) => JSON.stringify({ format: "explorer", version, view: content });
+const pack = (content: unknown) => gzipSync(JSON.stringify(content), { level: 1 }).toString("base64");
+const file = (content: unknown, version = 1) => JSON.stringify({ format: "explorer", version, view: pack(content) });
+
+test("format version 1 opens whole", async () => {
+  const fixture = new URL("../../../tests/graph/version-1.explorer.json", import.meta.url);
+  const { overview, levels, details, tables } = await readSaved(readFileSync(fixture, "utf8"));
+  expect(overview.root.ops).toBe(45);
+  expect(levels.find(({ key }) => key === "model")?.nodes.map(({ label }) => label)).toEqual(["0", "1", "2"]);
+  expect(details).toHaveLength(levels.flatMap(({ nodes }) => nodes).length + 1);
+  expect(new Map(tables).get("ops")?.rows).toHaveLength(45);
+});
 
 test("a BOM, CRLF and indenting change nothing", async () => {
   const text = JSON.stringify(JSON.parse(file(gpt2)), null, 2).replaceAll("\n", "\r\n");
@@ -19,7 +30,7 @@ test.each([
   ["null", "not a trace"],
   ['{"cells": []}', "not a trace"],
   [file(gpt2, 2), "version 2, and this viewer reads up to 1. Upgrade"],
-  [file(undefined), "view is missing"],
+  ['{"format": "explorer", "version": 1}', "no view"],
   [file(view({ key: "", nodes: [{ ...node("a"), label: 7 }] })), "view.levels[0].nodes[0].label"],
   [file(view({ key: "", nodes: [node("a"), node("a")] })), '"a" occurs twice'],
   [file(view({ key: "", nodes: [], edges: [{ source: "a", target: null, tensor: 0, label: "" }] })), "not there"],

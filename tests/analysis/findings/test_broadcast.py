@@ -16,7 +16,7 @@ def reported(loss, backward=True):
         result = loss(model(x), target)
         if backward:
             result.backward()
-    return [item.message for item in findings(trace.graph) if item.kind == "broadcast"]
+    return [item.message for item in findings(trace._graph) if item.kind == "broadcast"]
 
 
 @pytest.mark.parametrize("backward", [True, False])

@@ -13,9 +13,9 @@ def explained(run):
     """The finding, and its message with each place replaced by the text of that line."""
     with pytest.raises(Exception), explorer.trace() as trace:  # noqa: B017
         run()
-    (item,) = [item for item in findings(trace.graph) if item.kind == "error"]
-    assert findings(trace.graph)[0] == item
-    lines = {str(site): site.text for site in trace.graph.sites}
+    (item,) = [item for item in findings(trace._graph) if item.kind == "error"]
+    assert findings(trace._graph)[0] == item
+    lines = {str(site): site.text for site in trace._graph.sites}
     return item, re.sub(r"\(([^()]*, line \d+)\)", lambda place: f"<{lines[place[1]]}>", item.message)
 
 

@@ -12,7 +12,7 @@ def reported(loss):
     with explorer.trace() as trace:
         for _ in range(2):
             loss(model(x), labels).backward()
-    return findings(trace.graph), model
+    return findings(trace._graph), model
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import explorer
-from explorer.analysis.findings import findings, together
+from explorer.analysis.findings import findings
+from explorer.analysis.findings.grouping import together
 from tests.cases.models import MODELS
 
 
@@ -27,7 +28,7 @@ def step(model, optimizer=None):
         model(x).backward()
         if optimizer:
             optimizer.step()
-    return trace.graph
+    return trace._graph
 
 
 def of_kind(graph, kind):
@@ -271,17 +272,17 @@ def test_a_loss_that_is_cut_off_altogether(cause, loss):
     model, x = nn.Linear(4, 4), torch.randn(4, 4)
     with pytest.raises(RuntimeError, match="does not require grad"), explorer.trace() as trace:
         loss(model, x).backward()
-    found = findings(trace.graph)
+    found = findings(trace._graph)
     assert [(item.kind, item.cause) for item in found[1:]] == [("no_gradient", cause)] * 2
     assert (found[0].kind, found[0].cause) == ("error", "no_gradient")
-    assert found[0].message.endswith(together(trace.graph, found)[1].message)
+    assert found[0].message.endswith(together(trace._graph, found)[1].message)
 
 
 def test_a_model_that_is_frozen_altogether():
     model = nn.Linear(4, 4).requires_grad_(False)
     with pytest.raises(RuntimeError, match="does not require grad"), explorer.trace() as trace:
         model(torch.randn(4, 4)).sum().backward()
-    assert "Every parameter that the loss depends on is frozen" in alarms(trace.graph)[0]
+    assert "Every parameter that the loss depends on is frozen" in alarms(trace._graph)[0]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -299,7 +300,7 @@ def test_a_cut_that_is_papered_over_with_requires_grad(cause, rewrap):
     model, x = nn.Linear(4, 4), torch.randn(4, 4)
     with explorer.trace() as trace:
         rewrap(model(x).mean()).backward()
-    assert [item.cause for item in of_kind(trace.graph, "no_gradient")] == [cause] * 2
+    assert [item.cause for item in of_kind(trace._graph, "no_gradient")] == [cause] * 2
 
 
 def test_backward_from_a_given_gradient():
@@ -307,14 +308,14 @@ def test_backward_from_a_given_gradient():
     with explorer.trace() as trace:
         y = model[0](x) + model[1](x).detach()
         y.backward(x)
-    assert [item.cause for item in findings(trace.graph)] == ["detach"] * 2
+    assert [item.cause for item in findings(trace._graph)] == ["detach"] * 2
 
 
 def test_a_parameter_outside_any_module():
     weight, scale = nn.Parameter(torch.randn(4)), nn.Parameter(torch.ones(()))
     with explorer.trace() as trace:
         (weight * scale.detach()).sum().backward()
-    assert [(item.subject, item.cause) for item in findings(trace.graph)] == [("scale", "detach")]
+    assert [(item.subject, item.cause) for item in findings(trace._graph)] == [("scale", "detach")]
 
 
 def test_plain_leaves():
@@ -326,7 +327,7 @@ def test_plain_leaves():
         later = (learning - learning.grad).detach().requires_grad_()
         later.square().sum()
     assert cut.grad is forgotten.grad is also_cut.grad is idle.grad is None and hidden.grad_fn
-    assert {item.subject: (item.cause, item.severity) for item in findings(trace.graph)} == {
+    assert {item.subject: (item.cause, item.severity) for item in findings(trace._graph)} == {
         "cut": ("detach", "warning"),
         "forgotten": ("not_in_loss", "warning"),
         "also_cut": ("not_differentiable", "warning"),
@@ -337,7 +338,7 @@ def test_without_backward_no_gradient_is_missing():
     model, x = Net(detach), torch.randn(4, 4)
     with explorer.trace() as trace:
         model(x)
-    assert findings(trace.graph) == ()
+    assert findings(trace._graph) == ()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -350,7 +351,7 @@ def test_healthy_steps_of_real_models(name):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    assert findings(trace.graph) == ()
+    assert findings(trace._graph) == ()
 
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])
@@ -363,7 +364,7 @@ def test_healthy_steps_with_padding_autocast_and_checkpoints(name, attention):
         with torch.autocast("cpu", torch.bfloat16):
             out = model(**inputs)
         out.loss.backward()
-    assert alarms(trace.graph) == []
+    assert alarms(trace._graph) == []
 
 
 def test_accumulation_with_metrics_and_logging():
@@ -380,7 +381,7 @@ def test_accumulation_with_metrics_and_logging():
             if index % 2:
                 optimizer.step()
                 optimizer.zero_grad()
-    assert findings(trace.graph) == ()
+    assert findings(trace._graph) == ()
 
 
 @pytest.mark.parametrize("whole", [True, False])
@@ -394,8 +395,8 @@ def test_a_gan(whole):
         if whole:
             (-critic(fake).mean()).backward()
             optimizers[1].step()
-    assert alarms(trace.graph) == []
-    assert len(findings(trace.graph)) == (0 if whole else 2)
+    assert alarms(trace._graph) == []
+    assert len(findings(trace._graph)) == (0 if whole else 2)
 
 
 def test_a_target_network_that_follows_by_averaging():
@@ -409,7 +410,7 @@ def test_a_target_network_that_follows_by_averaging():
         with torch.no_grad():
             for ours, theirs in zip(teacher.parameters(), student.parameters(), strict=True):
                 ours.lerp_(theirs, 0.01)
-    assert [(item.cause, item.severity) for item in findings(trace.graph)] == [("no_grad", "info")] * 2
+    assert [(item.cause, item.severity) for item in findings(trace._graph)] == [("no_grad", "info")] * 2
 
 
 def test_a_model_that_only_measures():
@@ -419,7 +420,7 @@ def test_a_model_that_only_measures():
         out.sum().backward()
         with torch.no_grad():
             judge(out).mean().item()
-    assert [(item.cause, item.severity) for item in findings(trace.graph)] == [("not_in_loss", "info")] * 2
+    assert [(item.cause, item.severity) for item in findings(trace._graph)] == [("not_in_loss", "info")] * 2
 
 
 def test_nothing_is_concluded_from_what_was_not_recorded():
@@ -430,21 +431,21 @@ def test_nothing_is_concluded_from_what_was_not_recorded():
         optimizer.step()
     with explorer.trace(max_ops=12) as truncated:
         model(x).backward()
-    assert of_kind(earlier.graph, "no_gradient") == of_kind(truncated.graph, "no_gradient") == []
+    assert of_kind(earlier._graph, "no_gradient") == of_kind(truncated._graph, "no_gradient") == []
 
 
 def test_backward_for_chosen_inputs():
     model, x = Net(lambda first, x: first(x)), torch.randn(4, 4)
     with explorer.trace() as trace:
         model(x).backward(inputs=[model.second.weight])
-    assert findings(trace.graph) == ()
+    assert findings(trace._graph) == ()
 
 
 def test_a_variable_named_inputs_does_not_choose_any():
     model, inputs = Net(function_returns_none), torch.randn(4, 4)
     with explorer.trace() as trace:
         model(inputs).backward()
-    assert len(of_kind(trace.graph, "no_gradient")) == 2
+    assert len(of_kind(trace._graph, "no_gradient")) == 2
 
 
 def test_a_model_that_is_built_inside_the_trace():
@@ -454,7 +455,7 @@ def test_a_model_that_is_built_inside_the_trace():
         optimizer = torch.optim.Adam(model.parameters())
         model(torch.randn(4, 4)).backward()
         optimizer.step()
-    assert [(item.subject.split(".")[1], item.cause) for item in findings(trace.graph)] == [
+    assert [(item.subject.split(".")[1], item.cause) for item in findings(trace._graph)] == [
         *[("first", "detach")] * 2,
         *[("spare", "unused")] * 2,
     ]
@@ -464,4 +465,4 @@ def test_a_gradient_for_the_input_alone():
     model, x = Net(lambda first, x: Forgetful.apply(first(x), x)), torch.randn(4, 4, requires_grad=True)
     with explorer.trace() as trace:
         torch.autograd.grad(model(x), x)
-    assert findings(trace.graph) == ()
+    assert findings(trace._graph) == ()

@@ -14,7 +14,7 @@ def reported(program, backward=True, stats=True):
         result = program(model(x))
         if backward:
             result.sum().backward()
-    graph = trace.graph
+    graph = trace._graph
     return [
         (graph.ops[item.op].name.split(".")[1], graph.ops[item.op].phase, item.cause, graph.sites[item.site].text, item)
         for item in findings(graph)
@@ -121,7 +121,7 @@ def test_a_nan_that_came_with_the_data():
     model, batch = nn.Linear(2, 2), torch.tensor([[1.0, torch.nan]])
     with explorer.trace(stats=True) as trace:
         model(batch)
-    (item,) = findings(trace.graph)
+    (item,) = findings(trace._graph)
     assert item.message.startswith("`batch` already held 1 NaN value when `addmm` in `model`")
 
 
@@ -129,4 +129,4 @@ def test_a_failure_on_a_nan_before_any_operator():
     scores, labels = torch.full((2, 3), torch.nan), torch.zeros(5, dtype=torch.long)
     with pytest.raises(ValueError, match="size"), explorer.trace(stats=True) as trace:
         torch.nn.functional.binary_cross_entropy(scores, labels)
-    assert [item.kind for item in findings(trace.graph)] == ["error"]
+    assert [item.kind for item in findings(trace._graph)] == ["error"]

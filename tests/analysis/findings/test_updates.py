@@ -5,13 +5,14 @@ import torch
 from torch import nn
 
 import explorer
-from explorer.analysis.findings import findings, together
+from explorer.analysis.findings import findings
+from explorer.analysis.findings.grouping import together
 
 X = torch.randn(8, 4)
 
 
 def told(trace):
-    return [(item.kind, item.cause, item.severity) for item in together(trace.graph, findings(trace.graph))]
+    return [(item.kind, item.cause, item.severity) for item in together(trace._graph, findings(trace._graph))]
 
 
 def mlp():
@@ -43,9 +44,9 @@ def test_a_head_that_was_replaced_is_found_though_clipping_reads_its_gradient():
         model(X).sum().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
-    found = findings(trace.graph)
+    found = findings(trace._graph)
     assert [item.subject for item in found] == unchanged(model, before) == ["model.2.weight", "model.2.bias"]
-    assert trace.graph.sites[found[0].site].text == "optimizer.step()"
+    assert trace._graph.sites[found[0].site].text == "optimizer.step()"
 
 
 class Careless(nn.Module):
@@ -109,7 +110,7 @@ def test_zero_grad_between_backward_and_step():
         model(X).sum().backward()
         optimizer.zero_grad()
         optimizer.step()
-    assert [item.subject for item in findings(trace.graph)] == unchanged(model, before)
+    assert [item.subject for item in findings(trace._graph)] == unchanged(model, before)
     assert told(trace) == [("discarded_gradient", None, "warning")]
 
 
@@ -129,7 +130,7 @@ def test_a_loop_without_zero_grad(options):
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             by_hand(model) if options is None else optimizer.step()
     assert told(trace) == [("stale_gradient", "after_update", "warning")]
-    assert len(findings(trace.graph)) == 4
+    assert len(findings(trace._graph)) == 4
 
 
 @pytest.mark.parametrize("clearing", [None, {"set_to_none": True}, {"set_to_none": False}])

@@ -52,7 +52,7 @@ def step(model, rows=5, **options):
 
 @functools.cache
 def stack_step():
-    return View(step(Stack()).graph)
+    return View(step(Stack())._graph)
 
 
 @functools.cache
@@ -64,7 +64,7 @@ def real_step(name, *sizes):
         loss = model(**inputs).loss
         loss.backward()
         optimizer.step()
-    return View(trace.graph)
+    return View(trace._graph)
 
 
 def labels(view, key=""):

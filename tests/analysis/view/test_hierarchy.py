@@ -23,7 +23,7 @@ class Of(nn.Module):
 
 
 def view_of(model, batch=None, **options):
-    return View(forward(model, torch.randn(5, 8) if batch is None else batch, **options).graph)
+    return View(forward(model, torch.randn(5, 8) if batch is None else batch, **options)._graph)
 
 
 def kinds(view):
@@ -69,8 +69,8 @@ def test_real_models_open_on_a_block_and_stay_small(name, sizes, block):
 
 def test_keys_survive_another_batch_size_and_another_layer():
     before = set(stack_step().tree.by_key)
-    assert set(View(step(Stack(), rows=7).graph).tree.by_key) == before
-    assert {key for key in before if "@repeat" not in key} < set(View(step(Stack(5)).graph).tree.by_key)
+    assert set(View(step(Stack(), rows=7)._graph).tree.by_key) == before
+    assert {key for key in before if "@repeat" not in key} < set(View(step(Stack(5))._graph).tree.by_key)
 
 
 def test_equal_layers_with_different_names_or_widths_do_not_fold():
@@ -108,7 +108,7 @@ def test_training_iterations_fold_from_the_top_of_the_loop():
             loss = model(batch).sum()
             loss.backward()
             optimizer.step()
-    view = View(trace.graph)
+    view = View(trace._graph)
     body = ["model", ".sum", "loss.backward()", "optimizer.step()"]
     # The first step also makes the optimizer's state.
     assert labels(view) == ["12 inputs", *body, f"training step {TIMES}11"]
@@ -126,7 +126,7 @@ def test_epochs_over_a_loader_open_on_the_model():
                 optimizer.zero_grad()
                 model(batch).sum().backward()
                 optimizer.step()
-    view = View(trace.graph)
+    view = View(trace._graph)
     assert labels(view)[-1] == f"loop {TIMES}3"
     assert view.node(view.overview().open[-1]).label == "model"
 
@@ -136,7 +136,7 @@ def test_generation_opens_on_one_pass_that_begins_with_the_model_and_shows_its_c
     prompt, config = inputs["input_ids"], model.config
     with explorer.trace() as trace:
         model.eval().generate(prompt, max_new_tokens=6, min_new_tokens=6, do_sample=False)
-    view = View(trace.graph)
+    view = View(trace._graph)
     assert view.node(view.overview().focus).label == f"loop {TIMES}5"
     first = view.level(view.overview().open[-1])
     names = [node.label for node in first.nodes]
@@ -155,7 +155,7 @@ def test_the_first_view_opens_the_part_that_does_the_work_though_another_has_mor
 
 def test_a_training_step_opens_on_what_learns_and_says_how_much_does():
     model = nn.Sequential(Stack().requires_grad_(False), nn.Linear(3, 3))
-    view = View(step(model).graph)
+    view = View(step(model)._graph)
     assert view.overview().open == ("model",)
     assert (view.node("").parameters - view.node("").frozen, view.node("model.1").frozen) == (12, 0)
     assert "(12 trainable)" in summary(view)
@@ -166,7 +166,7 @@ def test_a_refused_backward_leaves_no_output():
     with pytest.raises(RuntimeError, match="does not require grad"), explorer.trace() as trace:
         loss = batch.sum()
         loss.backward()
-    assert "output" not in kinds(View(trace.graph))
+    assert "output" not in kinds(View(trace._graph))
 
 
 def test_a_call_without_operators_has_no_box_and_one_with_one_is_a_leaf():
@@ -196,7 +196,7 @@ def test_a_widely_shared_tensor_is_one_line_and_then_tags():
     with explorer.trace() as trace:
         for block in model.h:
             batch = block(batch) * gate
-    view = View(trace.graph)
+    view = View(trace._graph)
     (repeat,) = (node for node in view.level("").nodes if node.kind == "repeat")
     tensor = view.result("gate")
     assert [edge.tag for edge in view.level(repeat.key).edges if edge.tensor == tensor] == [None, *["gate"] * 5]
@@ -276,7 +276,7 @@ def test_a_result_left_in_a_variable_is_an_output():
     with explorer.trace() as trace:
         hidden = model(batch)
         scores = hidden.sum(1)
-    view = View(trace.graph)
+    view = View(trace._graph)
     assert labels(view) == ["batch", "model", "hidden.sum", "scores"]
     assert view.node("scores").caption == f"float32[{len(scores)}] grad"
     assert "hidden [5, 8]" in [edge.label for edge in view.level("").edges]

@@ -23,7 +23,7 @@ def record(name):
     fn, args, kwargs = CASES[name]()
     with explorer.trace() as trace, contextlib.suppress(Exception):
         fn(*args, **kwargs)
-    return View(trace.graph)
+    return View(trace._graph)
 
 
 def check(view):
@@ -99,7 +99,7 @@ def test_generation_with_a_cache():
     model, inputs = llama()
     with explorer.trace() as trace:
         model.eval().generate(inputs["input_ids"], max_new_tokens=6, min_new_tokens=6, do_sample=False)
-    whole = check(View(trace.graph))
+    whole = check(View(trace._graph))
     assert any(entry.node.label.startswith("loop \N{MULTIPLICATION SIGN}") for entry in whole.details)
 
 
@@ -113,7 +113,7 @@ class Branching(nn.Module):
 @pytest.mark.filterwarnings("ignore")
 def test_a_script_with_branches_loops_and_unknown_shapes(tmp_path):
     jit.script(Branching()).save(tmp_path / "model.pt")
-    whole = check(View(explorer.load(tmp_path / "model.pt", trust=True).graph))
+    whole = check(View(explorer.load(tmp_path / "model.pt", trust=True)._graph))
     assert {"if", "loop", "input", "output"} <= {entry.node.kind for entry in whole.details}
     assert whole.overview.root.saved_bytes is None
 
@@ -121,5 +121,5 @@ def test_a_script_with_branches_loops_and_unknown_shapes(tmp_path):
 def test_an_exported_program_folds_like_a_run(tmp_path):
     rows = {"x": {0: torch.export.Dim("rows")}}
     torch.export.save(torch.export.export(Stack(), (torch.randn(5, 8),), dynamic_shapes=rows), tmp_path / "model.pt2")
-    whole = check(View(explorer.load(tmp_path / "model.pt2").graph))
+    whole = check(View(explorer.load(tmp_path / "model.pt2")._graph))
     assert [entry.node.children for entry in whole.details if entry.node.kind == "repeat"] == [4]

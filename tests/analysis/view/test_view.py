@@ -40,7 +40,7 @@ def test_captures_merge_upward_without_duplicates():
         def forward(self, x):
             return x * gain
 
-    view = View(forward(nn.Sequential(Scale(), nn.Tanh(), Scale()), torch.randn(5, 8)).graph)
+    view = View(forward(nn.Sequential(Scale(), nn.Tanh(), Scale()), torch.randn(5, 8))._graph)
     assert names(view.details("model.2").captures) == ["gain"]
     assert names(view.details("model.1").captures) == []
     assert names(view.details("model").captures) == ["batch", "gain"]
@@ -54,7 +54,7 @@ def test_long_lists_are_cut_and_counted():
 def test_tied_weights_count_once_and_in_both_owners():
     model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False))
     model[2].weight = model[0].weight
-    view = View(forward(model, torch.randn(5, 8)).graph)
+    view = View(forward(model, torch.randn(5, 8))._graph)
     assert [view.node(key).parameters for key in ("", "model", "model.0", "model.2")] == [64] * 4
 
 
@@ -69,7 +69,7 @@ def test_saved_bytes_are_what_autograd_packs():
         model(batch)
     for parameter in model.parameters():
         packed.pop(parameter.data_ptr(), None)
-    view = View(forward(model, batch).graph)
+    view = View(forward(model, batch)._graph)
     assert view.node("model").saved_bytes == sum(tensor.untyped_storage().nbytes() for tensor in packed.values())
     details = view.details("model.up")
     assert names(details.kept) == ["mat2 of addmm", "mat1 of addmm"]
@@ -86,7 +86,7 @@ class Cut(nn.Module):
 
 
 def test_a_cut_gradient_is_one_notice_and_the_first_view():
-    view = View(step(Cut()).graph)
+    view = View(step(Cut())._graph)
     overview = view.overview()
     (notice,) = overview.notices
     assert (notice.kind, notice.key, overview.selection) == ("no_gradient", "model/.detach", "model/.detach")
@@ -101,7 +101,7 @@ def test_a_cut_gradient_is_one_notice_and_the_first_view():
 def test_frozen_parameters_do_not_take_over_the_first_view():
     model = Stack()
     model.h[0].requires_grad_(False)
-    overview = View(step(model).graph).overview()
+    overview = View(step(model)._graph).overview()
     assert [notice.severity for notice in overview.notices] == ["info"]
     assert overview.selection is None
 
@@ -153,7 +153,7 @@ def test_related_follows_tensors_not_running_order():
     left, right, batch = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(5, 8)
     with explorer.trace() as trace:
         torch.add(left(batch), right(batch).tanh())
-    view = View(trace.graph)
+    view = View(trace._graph)
     top = {node.key for node in view.level("").nodes}
     assert top & set(view.related("right", "downstream")) == {".tanh", "torch.add"}
     assert top & set(view.related(".tanh", "upstream")) == {"batch", "right"}
@@ -186,7 +186,7 @@ def test_overlay_counts_a_module_once_however_often_it_ran():
     cell, state = nn.Linear(8, 8), torch.randn(5, 8)
     with explorer.trace() as trace:
         cell(cell(state))
-    assert View(trace.graph).overlay({"cell": 3}) == {"cell": 3, "cell#2": 3, "": 3}
+    assert View(trace._graph).overlay({"cell": 3}) == {"cell": 3, "cell#2": 3, "": 3}
 
 
 @pytest.mark.parametrize("stray", ["other", -1, 10**9])
@@ -200,12 +200,23 @@ def test_a_step_that_did_nothing_has_a_box():
     with explorer.trace() as trace:
         model(x).sum().backward()
         stale.step()
-    assert View(trace.graph).level("").nodes[-1].label == "stale.step()"
+    assert View(trace._graph).level("").nodes[-1].label == "stale.step()"
 
 
 def test_generation_opens_one_pass_of_its_loop_and_no_more():
     model, inputs = gpt2()
     with explorer.trace() as trace:
         model.eval().generate(inputs["input_ids"], max_new_tokens=4)
-    view = View(trace.graph)
+    view = View(trace._graph)
     assert [view.node(key).kind for key in view.overview().open][-2:] == ["repeat", "group"]
+
+
+def test_a_finding_of_several_parameters_opens_on_the_box_that_holds_them_all():
+    model, batch = nn.Sequential(nn.Linear(8, 8), Block()), torch.randn(5, 8)
+    optimizer = torch.optim.SGD(model[0].parameters(), lr=0.1)
+    with explorer.trace() as trace:
+        model(batch).sum().backward()
+        optimizer.step()
+    view = View(trace._graph)
+    assert view.overview().selection == "model.1"
+    assert [notice.key for notice in view.details("model.1.up").notices] == ["model.1.up"]

@@ -87,7 +87,7 @@ def large_page(tmp_path_factory):
     with explorer.trace() as step:
         model(torch.randint(11, (3, 5))).sum().backward()
     step.save(path)
-    return path, len(step.graph.ops)
+    return path, len(step._graph.ops)
 
 
 def test_a_large_page_reads_the_rest_of_itself_in_the_background(page, large_page):

@@ -171,7 +171,7 @@ def test_readers_of_any_alias_depend_on_the_writer(write, writer):
         assert written in upstream(trace, op_id(trace, reader))
     assert list(trace.tensors().query("name == 'base'").version) == [0, 1]
     assert "alias" in set(trace.edges().kind)
-    assert trace.graph.gaps == ()
+    assert trace._graph.gaps == ()
 
 
 def test_backward_links_to_forward():
@@ -186,11 +186,11 @@ def test_backward_links_to_forward():
     assert list(forward.node) == list(backward.node)
     assert list(forward.module.fillna("")) == list(backward.module.fillna(""))
     for row in trace.parameters().itertuples():
-        gradient, updated = tensors.loc[row.gradient], tensors.loc[row.updated]
+        gradient, updated = tensors.loc[row.gradient], tensors.loc[row.updated_tensor]
         assert (gradient["name"], gradient["role"], gradient["shape"]) == (f"{row.name}.grad", "gradient", row.shape)
         assert ops.loc[updated.producer, ["phase", "module"]].tolist() == ["optimizer", row.module]
     last = trace.parameters().iloc[-1]
-    assert tensors.producer[last.gradient] in upstream(trace, tensors.producer[last.updated])
+    assert tensors.producer[last.gradient] in upstream(trace, tensors.producer[last.updated_tensor])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -215,7 +215,7 @@ def test_functions_are_boxes_under_their_own_name():
     model, (x,), _ = CASES["custom_autograd_functions"]()
     with explorer.trace() as trace:
         model(x).sum().backward()
-    graph = check(trace).graph
+    graph = check(trace)._graph
     functions = [(call.name, call.phase) for call in graph.calls if call.kind == "function"]
     assert functions == [
         ("RoundThrough", "forward"),
@@ -278,7 +278,7 @@ def test_a_function_is_found_however_it_is_written(function):
             y = function.apply(y)
         saved = len(y.grad_fn.saved_tensors)
         y.sum().backward()
-    graph = check(trace).graph
+    graph = check(trace)._graph
     calls = [call for call in graph.calls if call.kind == "function"]
     assert [(call.name, call.phase) for call in calls] == [
         (function.__name__, phase) for phase in ("forward", "forward", "backward", "backward")
@@ -389,7 +389,7 @@ def test_a_failure_is_located_with_its_shapes(failing, call, shapes):
     model, x = nn.Sequential(nn.Tanh(), nn.Linear(5, 1)), torch.ones(2, 3)
     with pytest.raises((RuntimeError, ValueError)) as raised, explorer.trace() as trace:
         failing(model, x)
-    graph = check(trace).graph
+    graph = check(trace)._graph
     failed = graph.calls[graph.failure.call]
     given = failed.inputs or graph.ops[graph.failure.op].inputs
     assert (failed.name, graph.failure.message) == (call, str(raised.value))
@@ -408,7 +408,7 @@ def test_swapping_data_or_viewing_another_dtype_is_no_gap():
         y = (x + 1).mul_(2)
         y.view(torch.int32).add_(1)
         z = y * 1
-    assert check(trace).graph.gaps == ()
+    assert check(trace)._graph.gaps == ()
     assert torch.equal(trace.value("z")(), z)
 
 
@@ -421,7 +421,7 @@ def test_a_model_that_dies_before_the_trace_ends():
 
     with explorer.trace() as trace:
         main()
-    assert list(check(trace).parameters().updated.notna()) == [True, True, False, False]
+    assert list(check(trace).parameters().updated_tensor.notna()) == [True, True, False, False]
     assert set(trace.findings().subject) == {"model.1.weight", "model.1.bias"}
     assert "optimizer_state" in set(trace.tensors().role)
 
@@ -461,7 +461,7 @@ def test_a_step_inside_backward_is_no_gradient():
         model(torch.ones(2)).backward()
     row = check(trace).parameters().iloc[0]
     assert torch.equal(trace.value(row.gradient)(), model.weight.grad)
-    assert torch.equal(trace.value(row.updated)(), model.weight)
+    assert torch.equal(trace.value(row.updated_tensor)(), model.weight)
 
 
 def test_loops_and_transforms_go_by_the_users_words():

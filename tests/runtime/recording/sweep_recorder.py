@@ -82,7 +82,7 @@ def main():
                 for aspect in set(differences(expected, found)) - set(differences(expected, under_mode))
             }
             try:
-                graph = check().graph
+                graph = check()._graph
                 assert [op.name for op in graph.ops] == mode.names, "other operators than a bare mode sees"
                 assert not graph.gaps, "a gap where there is none"
             except (AssertionError, explorer.ExplorerError) as error:

@@ -141,7 +141,7 @@ def test_an_operator_costs_under_a_kilobyte():
     try:
         trace = record(150)
         recorded = tracemalloc.get_traced_memory()[0]
-        count = len(trace.graph.ops)
+        count = len(trace._graph.ops)
         assembled = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()

@@ -74,7 +74,7 @@ def test_training_steps_of_real_architectures(name):
 @pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}])
 def test_batched_optimizers(options):
     same_as_untraced(training(MODELS["resnet"], **options))
-    assert check().parameters().updated.notna().all()
+    assert check().parameters().updated_tensor.notna().all()
 
 
 def test_generation_with_a_cache():

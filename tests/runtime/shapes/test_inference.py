@@ -143,7 +143,7 @@ def clipped(x):
 def test_a_check_counts_as_passed_and_a_branch_does_not(mode):
     with mode():
         assert infer_meta(checked, f32("n", "width")) == f32("n", 4)
-        assert explorer.trace_meta(checked, f32(3, 4)).graph.failure is None
+        assert explorer.trace_meta(checked, f32(3, 4))._graph.failure is None
         with pytest.raises(ValueError):
             infer_meta(checked, f32(3, 5))
         with pytest.raises(ExplorerError, match="depends on a tensor's data"):

@@ -22,7 +22,7 @@ OTHER_OPERATORS = {
 
 
 def shapes(trace):
-    graph = trace.graph
+    graph = trace._graph
     return [(op.name, op.phase, [graph.values[value].shape for value in op.outputs]) for op in graph.ops]
 
 
@@ -176,7 +176,7 @@ def test_there_are_no_values(tmp_path):
         with pytest.raises(ExplorerError, match="from shapes alone"):
             ask()
     trace.save(tmp_path / "meta.explorer.json")
-    assert explorer.load(tmp_path / "meta.explorer.json").graph == trace.graph
+    assert explorer.load(tmp_path / "meta.explorer.json")._graph == trace._graph
 
 
 def test_a_number_can_be_logged_but_not_decided_by(capsys):

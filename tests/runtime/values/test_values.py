@@ -71,7 +71,7 @@ def test_keep_all_outlasts_the_optimizer():
         optimizer.step()
     assert_values(check(trace), seen)
     row = trace.parameters().iloc[0]
-    for index, expected in ((row.tensor, weight), (row.gradient, first.grad), (row.updated, first)):
+    for index, expected in ((row.tensor, weight), (row.gradient, first.grad), (row.updated_tensor, first)):
         assert torch.equal(trace.value(index)(), expected)
     for index, shape in trace.tensors()["shape"].items():
         assert trace.value(index)().shape == shape
