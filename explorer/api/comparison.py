@@ -10,13 +10,14 @@ from explorer.analysis.comparison import Diff
 from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
 from explorer.graph.view import Difference
+from explorer.render.differences import SHORT_LIST, listed
+from explorer.render.text import headline
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from explorer.widget.comparison import ComparisonWidget
 
-_LISTED = 20
 _NO_STATS = "Statistics were not compared, because they need both traces recorded with `stats=True` or `--stats`."
 
 
@@ -65,12 +66,13 @@ class Comparison:
 
     def __repr__(self) -> str:
         diff = self._diff
-        found = [row.difference for row in diff.rows]
-        counts = ", ".join(f"{count:,} {change}" for change, count in Counter(one.change for one in found).items())
+        found, changes = listed(diff), Counter(row.difference.change for row in diff.rows)
+        counts = ", ".join(f"{count:,} {change}" for change, count in changes.items())
         lines = [f"{self._title()}: {counts or 'the same structure'}"]
-        lines += [f"  {one.change:8}{one.label}  {one.note}".rstrip() for one in found[:_LISTED]]
-        if len(found) > _LISTED:
-            lines.append(f"  `table()` lists these and {len(found) - _LISTED:,} more.")
+        lines += [f"{side}: {headline(view)}" for side, view in zip("ab", diff.views, strict=True)]
+        lines += [f"  {one.change:8}{one.label}  {one.note}".rstrip() for one in found[:SHORT_LIST]]
+        if len(diff.rows) > SHORT_LIST:
+            lines.append(f"  `table()` lists all {len(diff.rows):,}.")
         if diff.divergence is not None:
             lines.append(f"Statistics first diverge at {diff.divergence.label}, in {diff.divergence.note}.")
         else:

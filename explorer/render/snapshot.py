@@ -14,6 +14,7 @@ import msgspec
 from explorer.analysis.comparison import Diff
 from explorer.analysis.view import View
 from explorer.graph.view import Contrast, Details, Level, Overview, Side, Snapshot, Table
+from explorer.render.differences import listed
 
 # A budget bounds time as well as size: repeats compress so well that a huge trace would take seconds to fill it.
 _HUGE = 10_000  # boxes
@@ -70,8 +71,8 @@ def contrast(diff: Diff, *, budget: int | None) -> Contrast:
 
 
 def _contrast(diff: Diff, share: int | None) -> Contrast:
-    listed = None if share is None else share // _BYTES_A_DIFFERENCE + 1
-    differences = tuple(row.difference for row in diff.rows[:listed])
+    most = None if share is None else share // _BYTES_A_DIFFERENCE + 1
+    differences = tuple(listed(diff)[:most])
     first = diff.divergence or next(iter(differences), None)
     starts = (None, None) if first is None else diff.places(first)
     sides, stored = [], []

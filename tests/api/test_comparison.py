@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import explorer
+from explorer.analysis.view.wording import TIMES
 from explorer.render.snapshot import contrast, pack
 from tests.analysis.view.samples import Block, Stack, forward, step
 from tests.cases.models import gpt2
@@ -163,6 +164,26 @@ def test_the_widget_keeps_within_a_budget_when_everything_differs():
     comparison = explorer.compare(step(Stack(12)), step(Stack(12), rows=7))
     assert len(pack(contrast(comparison._diff, budget=60_000))) <= 60_000
     assert comparison._repr_mimebundle_()[0]["text/plain"] == repr(comparison)
+
+
+def test_a_long_list_gives_what_recurs_in_each_block_once():
+    before, after = Stack(12), Stack(12)
+    for block in after.h:
+        block.up, block.down = nn.Linear(8, 4), nn.Linear(4, 8)
+    after.h[5].norm = nn.Tanh()
+    comparison = explorer.compare(*(forward(nn.Sequential(model), torch.ones(5, 8)) for model in (before, after)))
+    labels = [found.label for found in contrast(comparison._diff, budget=None).differences]
+    recurring = [f"{name} {TIMES}12" for name in ("model.0.h.*.up", "F.gelu in model.0.h.*", "model.0.h.*.down")]
+    assert labels == [*recurring, "model.0.h.5.norm"]
+    assert all(label in repr(comparison) for label in labels)
+    assert len(comparison.table()) == 37 and "lists all 37" in repr(comparison)
+
+
+def test_the_text_gives_the_totals_of_both():
+    a, b = (forward(nn.Linear(8, 4), torch.ones(rows, 8)) for rows in (2, 6))
+    first, second = repr(explorer.compare(a, b)).splitlines()[1:3]
+    assert first.startswith("a: ") and f"{2 * 8 * 4} B saved" in first
+    assert second.startswith("b: ") and f"{6 * 8 * 4} B saved" in second
 
 
 def test_bad_arguments_are_refused(tmp_path):

@@ -41,6 +41,15 @@ class Box(msgspec.Struct, eq=False):
         """Whether opening it would show only how torch implements one call."""
         return self.kind not in FOLDS and all(child.kind in ("op", "plumbing") for child in self.children)
 
+    @property
+    def name(self) -> str:
+        """Its label for use away from the boxes around it, where the `3` of a Sequential would say nothing."""
+        if self.kind == "module" and self.label.isdigit():
+            for outer in self.lineage():
+                if outer is not self and outer.kind == "module":
+                    return f"{outer.name}.{self.label}"
+        return self.label
+
     def holds(self, other: "Box") -> bool:
         """Whether `other` is this box or lies inside it."""
         return self.index <= other.index < self.end

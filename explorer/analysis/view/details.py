@@ -230,7 +230,7 @@ def _firsts(pairs: Iterable[tuple[int | None, int]]) -> dict[int, int]:
 
 
 def _link(box: Box) -> Link:
-    return Link(box.key, box.label if box.phase == "forward" else f"{box.label} ({box.phase})")
+    return Link(box.key, box.name if box.phase == "forward" else f"{box.name} ({box.phase})")
 
 
 def _seen_from(box: Box, leaf: Box) -> Box:

@@ -100,13 +100,13 @@ class Wiring:
         value, maker = self._tree.graph.values[tensor], self.makers[tensor]
         if name := self.given_name(tensor):
             return name
-        return value.role if maker is None or value.role == "gradient" else user_level(maker).label
+        return value.role if maker is None or value.role == "gradient" else user_level(maker).name
 
     @cached_property
     def _names(self) -> dict[int | None, str]:
         graph = self._tree.graph
         modules = ((box, graph.calls[box.call]) for box in self._tree.boxes if box.kind == "module" and box.call)
-        names = {tensor: box.label for box, call in modules for tensor in call.outputs}  # the innermost wins
+        names = {tensor: box.name for box, call in modules for tensor in call.outputs}  # the innermost wins
         names.update((capture.value, capture.name) for capture in graph.captures)
         for state in graph.states:
             if state.gradient is not None:

@@ -69,12 +69,13 @@ function Alerts({ view, onFindings, onStale }: { view: Controller; onFindings: (
   const { notices = [] } = view.overview;
   const problems = notices.filter(({ severity }) => severity !== "info");
   const worst = problems.some(({ severity }) => severity === "error") ? "error" : (problems[0]?.severity ?? "info");
+  const counts = Object.entries({ finding: problems.length, note: notices.length - problems.length });
   const stale = staleCaptures(view).length;
   return (
     <>
       {notices.length > 0 && (
         <button type="button" class={`tx-alert tx-${worst}`} onClick={onFindings}>
-          {problems.length > 0 ? plural(problems.length, "finding") : plural(notices.length, "note")}
+          {counts.flatMap(([noun, count]) => (count ? plural(count, noun) : [])).join(", ")}
         </button>
       )}
       {stale > 0 && (

@@ -26,6 +26,13 @@ def test_a_box_lists_its_tensors_source_and_backward():
     assert view.details(details.counterpart.key).counterpart.key == "model.h.1.up"
 
 
+def test_a_member_of_a_sequential_is_not_named_by_its_number_alone():
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 4), nn.ReLU()), nn.Linear(4, 2))
+    view = View(forward(model, torch.ones(5, 8))._graph)
+    (taken,) = view.details("model.1").inputs
+    assert (taken.name, [link.label for link in taken.links]) == ("model.0.1", ["model.0"])
+
+
 def test_a_parameter_leads_to_its_gradient_and_its_update():
     view = stack_step()
     gradient, update = (view.details(link.key) for link in view.details("model.head").parameters[0].links)

@@ -128,6 +128,16 @@ def test_upstream_and_downstream_dim_the_rest(saved):
         expect(saved.box(lit)).to_have_css("opacity", "1")
 
 
+def test_the_toolbar_counts_notes_beside_findings_as_the_list_does(page, open_file):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    model[0].requires_grad_(False)
+    with explorer.trace() as trace:
+        model[2](model[1](model[0](torch.ones(2))).detach()).sum().backward()
+    open_file(trace)
+    Screen(page).button("1 finding, 1 note").click()
+    expect(page.get_by_role("tab", name="Findings 2")).to_have_attribute("aria-selected", "true")
+
+
 def test_a_finding_leads_to_its_box_and_gradient_flow_shows_the_cut(page, open_file):
     open_file(training_step(cut=True)[0])
     saved = Screen(page)

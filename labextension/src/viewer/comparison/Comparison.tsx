@@ -1,7 +1,7 @@
-// Two traces side by side., with their differences marked and listed.
+// Two traces side by side, with their differences marked and listed.
 
 import { useRef, useState } from "preact/hooks";
-import { plural } from "../format";
+import { bytes, count, flops, plural, seconds, whole } from "../format";
 import { Canvas } from "../graph/Canvas";
 import { useChanges } from "../hooks";
 import { rove } from "../panels/controls";
@@ -10,12 +10,27 @@ import { Results, useSearch } from "../panels/Results";
 import { Breakable, Message } from "../panels/text";
 import { Shell } from "../Shell";
 import { SearchField, Shortcuts, WindowTools } from "../Toolbar";
-import type { Contrast, Difference } from "../wire";
+import type { Contrast, Difference, Node } from "../wire";
 import type { Pair } from "./link";
 
 const MOST_LISTED = 500;
 const SEVERITY = { added: "good", removed: "error", changed: "warning" };
 const SIGNS = { added: "+", removed: "−", changed: "~" };
+const TOTALS = [
+  ["saved", "saved_bytes", bytes],
+  ["parameters", "parameters", count],
+  ["time", "seconds", seconds],
+  ["work", "flops", flops],
+  ["ops", "ops", whole],
+] as const;
+
+/** The totals that both traces know, and that read differently. */
+function changedTotals(a: Node, b: Node): string[] {
+  return TOTALS.flatMap(([title, field, show]) => {
+    const [before, after] = [a[field], b[field]].map((amount) => typeof amount === "number" && show(amount));
+    return before && after && before !== after ? `${title} ${before} → ${after}` : [];
+  });
+}
 
 function Card({ difference, views, title }: { difference: Difference; views: Pair; title?: string }) {
   const { change, label, left, right, note } = difference;
@@ -65,7 +80,12 @@ export function Comparison({ contrast, views, fill }: { contrast: Contrast; view
     <Shell kind="comparison" root={root} live={false} fill={fill}>
       <header class="tx-bar">
         <h2>{views.map((view) => view.overview.root.label).join(" and ")}</h2>
-        <p class="tx-facts">{plural(contrast.differences?.length ?? 0, "difference")}</p>
+        <p class="tx-facts">
+          <span>{plural(contrast.differences?.length ?? 0, "difference")}</span>
+          {changedTotals(views[0].overview.root, views[1].overview.root).map((total) => (
+            <span key={total}>{total}</span>
+          ))}
+        </p>
         <SearchField query={query} onQuery={setQuery} root={root} />
         <Shortcuts />
         <WindowTools root={root} />
