@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -30,7 +31,7 @@ def fold_repeats(boxes: list[Box], sites: Sequence[Site], tidy: Tidy = list) -> 
         for run in runs:
             folded += boxes[done : run.start]
             members = [boxes[at : at + run.period] for at in range(run.start, run.stop, run.period)]
-            folded.append(_repeat(members, tidy))
+            folded.append(_repeat(members, tidy, _passes(members[0], among=boxes[done : run.start])))
             done = run.stop
         boxes = folded + boxes[done:]
     return boxes
@@ -71,7 +72,13 @@ def _worth_folding(member: list[Box], times: int) -> bool:
     return any(box.kind == "module" and (times > 2 or not box.is_primitive) for box in member)
 
 
-def _repeat(members: list[list[Box]], tidy: Tidy) -> Box:
+def _passes(body: list[Box], among: list[Box]) -> int:
+    """How often a loop's body ran among the boxes before its repeat, as a first step that sets something up does."""
+    own, earlier = (Counter((box.label, box.site) for box in boxes if box.site is not None) for boxes in (body, among))
+    return statistics.median_low([earlier[place] // count for place, count in own.items()] or [0])
+
+
+def _repeat(members: list[list[Box]], tidy: Tidy, passed: int) -> Box:
     first = members[0]
     if len(first) == 1:
         boxes = [box for (box,) in members]
@@ -81,7 +88,7 @@ def _repeat(members: list[list[Box]], tidy: Tidy) -> Box:
         looped = first[0].label == members[1][0].label and first[-1].label == members[1][-1].label
         boxes = [
             enclose("group", f"iteration {number}" if looped else _span(member), split_into_ranges(tidy(member)))
-            for number, member in enumerate(members, 1)
+            for number, member in enumerate(members, passed + 1)
         ]
         name, caption = _name_of_body(first, looped)
     each = 1  # members in each of `boxes`

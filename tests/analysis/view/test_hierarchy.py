@@ -99,6 +99,20 @@ def test_a_module_that_is_called_again_keeps_the_number_in_its_name():
     assert [box.label for box in view.tree.boxes if box.kind == "repeat"] == [f"fc1 {TIMES}4"]
 
 
+def test_iterations_are_numbered_from_a_first_one_that_did_not_fold():
+    model, batch = nn.Linear(8, 3), torch.ones(5, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for expected in ([2, 3, 4, 5], [1, 2, 3, 4, 5]):  # only the very first step makes the optimizer's state
+        with explorer.trace() as trace:
+            for _ in range(5):
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        view = View(trace._graph)
+        (repeat,) = (node for node in view.level("").nodes if node.kind == "repeat")
+        assert labels(view, repeat.key) == [f"iteration {number}" for number in expected]
+
+
 def test_training_iterations_fold_from_the_top_of_the_loop():
     model, batches = Block(), [torch.randn(5, 8) for _ in range(12)]
     optimizer = torch.optim.AdamW(model.parameters())

@@ -136,6 +136,7 @@ def test_the_toolbar_counts_notes_beside_findings_as_the_list_does(page, open_fi
     open_file(trace)
     Screen(page).button("1 finding, 1 note").click()
     expect(page.get_by_role("tab", name="Findings 2")).to_have_attribute("aria-selected", "true")
+    assert ">.detach<wbr>" in page.get_by_role("region", name="Findings").first.inner_html()  # no break after its dot
 
 
 def test_a_finding_leads_to_its_box_and_gradient_flow_shows_the_cut(page, open_file):

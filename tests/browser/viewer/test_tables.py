@@ -34,6 +34,15 @@ def test_a_table_sorts_filters_and_shares_the_selection(saved):
     expect(saved.graph).to_be_visible()
 
 
+def test_a_long_name_is_cut_at_its_start(page, tmp_path):
+    load_bundle(page, tmp_path)
+    page.set_viewport_size({"width": 600, "height": 400})
+    page.evaluate(TABLES, [["parameters", table(["name", "numel"], [["block." * 40 + "weight", 1]])]])
+    cell = page.locator("td").first
+    room, text = cell.bounding_box(), cell.locator("span").bounding_box()
+    assert text["x"] < room["x"] < text["x"] + text["width"] <= room["x"] + room["width"]
+
+
 def test_rows_beyond_the_snapshot_come_from_the_kernel(live, step):
     ops = step.ops()
     live.tab("Ops")

@@ -3,9 +3,9 @@
 import * as format from "../format";
 import type { Node } from "../wire";
 
-/** A name or a path that wraps after its dots and slashes. */
+/** A name or a path that wraps after its dots and slashes, but not after the dot of `.softmax`. */
 export function Breakable({ text }: { text: string }) {
-  return text.split(/(?<=[./])/).flatMap((part, index) => [part, <wbr key={index} />]);
+  return text.split(/(?<=.[./])/).flatMap((part, index) => [part, <wbr key={index} />]);
 }
 
 /** A message from Python, which puts names between backticks. */

@@ -3,11 +3,11 @@
 import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { clamp, distinct, largest } from "../collections";
-import { plural, sentence, whole } from "../format";
+import { classes, plural, sentence, whole } from "../format";
 import { useAnswer, useTicks } from "../hooks";
 import { measure } from "../layout/text";
 import type { Table } from "../wire";
-import { cellText } from "./cells";
+import { cellText, isPath } from "./cells";
 import type { Cell, Query } from "./query";
 import { useScrolling } from "./scrolling";
 
@@ -73,8 +73,12 @@ function Head({ columns, order, onOrder }: { columns: Column[]; order: Order; on
 
 function Cells({ columns, cells, custom }: { columns: Column[]; cells?: readonly Cell[] } & Pick<Props, "custom">) {
   return columns.map(({ name, numeric }, index) => (
-    <td key={name} class={numeric ? "tx-number" : undefined} title={String(cells?.[index] ?? "")}>
-      {cells && (custom?.(name, cells) ?? cellText(name, cells[index] ?? null))}
+    <td
+      key={name}
+      class={classes(numeric && "tx-number", isPath(name) && "tx-tail")}
+      title={String(cells?.[index] ?? "")}
+    >
+      {cells && (custom?.(name, cells) ?? <span dir="ltr">{cellText(name, cells[index] ?? null)}</span>)}
     </td>
   ));
 }

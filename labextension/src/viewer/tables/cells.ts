@@ -11,6 +11,8 @@ const UNITS: ReadonlyArray<readonly [RegExp, (value: number) => string]> = [
   [/^(id|line|index|step|op|producer)$|_(id|op)$/, String],
 ];
 
+export const isPath = (column: string) => /^(name|module|group|(user_)?file)$/.test(column);
+
 export function cellText(column: string, cell: Cell): string {
   if (cell === null) return "–";
   if (typeof cell === "boolean") return cell ? "True" : "False";
