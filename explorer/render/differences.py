@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from explorer.analysis.comparison import Diff
+from explorer.analysis.comparison import Diff, Row
 from explorer.analysis.view.wording import TIMES
 from explorer.graph.view import Difference
 
@@ -15,12 +15,20 @@ _POSITION = re.compile(r"(?<=\.)(\d+)\b")  # of a member in a module's path
 def listed(diff: Diff) -> list[Difference]:
     """All differences. In a long list, one that recurs from block to block is given once, with its count."""
     if len(diff.rows) <= SHORT_LIST:
-        return [row.difference for row in diff.rows]
+        return [_with_phase(row) for row in diff.rows]
     groups: dict[object, list[Difference]] = {}
-    for found, phase, left, right in diff.rows:
-        alike = tuple(_POSITION.split(found.label)[::2]), found.change, found.note, phase, left.type, right.type
+    for row in diff.rows:
+        found = _with_phase(row)
+        alike = tuple(_POSITION.split(found.label)[::2]), found.change, found.note, row.left.type, row.right.type
         groups.setdefault(alike, []).append(found)
     return [_joined(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def _with_phase(row: Row) -> Difference:
+    """A block that a checkpoint runs again in backward must not read as an added block."""
+    if row.phase == "forward" or not (row.left.module or row.right.module):
+        return row.difference
+    return msgspec.structs.replace(row.difference, label=f"{row.difference.label} ({row.phase})")
 
 
 def _joined(group: list[Difference]) -> Difference:

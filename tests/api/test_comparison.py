@@ -179,6 +179,19 @@ def test_a_long_list_gives_what_recurs_in_each_block_once():
     assert len(comparison.table()) == 37 and "lists all 37" in repr(comparison)
 
 
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable:FutureWarning")
+def test_a_recomputed_block_is_not_listed_as_a_new_one():
+    (model, inputs), traces = gpt2(1), []
+    for _ in range(2):
+        with explorer.trace() as trace:
+            model.train()(**inputs).loss.backward()
+        traces.append(trace)
+        model.gradient_checkpointing_enable()
+    lines = repr(explorer.compare(*traces)).splitlines()
+    assert any(line.startswith("  added   model.transformer.h.0 (") for line in lines), "\n".join(lines)
+    assert "  added   model.transformer.h.0" not in lines
+
+
 def test_the_text_gives_the_totals_of_both():
     a, b = (forward(nn.Linear(8, 4), torch.ones(rows, 8)) for rows in (2, 6))
     first, second = repr(explorer.compare(a, b)).splitlines()[1:3]
