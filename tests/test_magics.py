@@ -190,3 +190,9 @@ def test_explore(notebook, tmp_path):
 def test_unloading(notebook):
     notebook.ok("%unload_ext explorer")
     assert "not found" in str(notebook.run("%%trace\nruns.append(1)").error_in_exec)
+
+
+def test_an_old_loop_variable_is_no_result_of_the_cell(notebook):
+    notebook.ok("optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\nfor weight in model.parameters(): pass")
+    notebook.ok("%%trace step\nloss = model(batch).sum()\nloss.backward()\noptimizer.step()")
+    assert [name for name, _ in notebook.variables["step"]._graph.variables] == ["loss"]

@@ -187,7 +187,7 @@ class Assembly:
             op = self._ops[raised.op]
             call, site, forward_op = op.call, op.site, op.forward_op
         elif raised.mark is not None:
-            tree.differentiating = None
+            tree.differentiating = self._last_inside[raised.node][1] if raised.node in self._last_inside else None
             call, place = tree.locate(raised.mark, raised.instruction, "raise")
             site = place.site
             if not tree.calls[call].inputs:

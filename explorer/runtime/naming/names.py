@@ -17,7 +17,7 @@ from explorer.graph.errors import ExplorerTypeError
 from explorer.graph.model import Role
 from explorer.runtime import distributed
 from explorer.runtime.naming import search
-from explorer.runtime.naming.paths import Path, Scope, attributes_of, members_of, resolve, root_of
+from explorer.runtime.naming.paths import Path, Scope, attributes_of, members_of, resolve, root_of, text_of
 from explorer.runtime.naming.search import Found
 from explorer.runtime.naming.source import source_of
 from explorer.runtime.recording.frames import Mark, marks, user_frames, variables_of
@@ -115,7 +115,8 @@ class Names:
                 if record := self.known(owner):
                     return record
             self._nameless_at.add(place)
-        path = (None, "unnamed", type(owner).__name__)
+        name = type(owner).__name__
+        path = (None, "unnamed", name if around is None else f"{text_of(around.path)}.<{name}>")
         if isinstance(owner, torch.nn.Module):
             return self._index_module(owner, path, set())
         return self._register(owner, path)

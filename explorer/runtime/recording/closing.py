@@ -59,6 +59,7 @@ class Ending:
             (root, held)
             for root, held in names.variables()
             if issubclass(type(held), torch.Tensor) and root[2] not in names.mentioned and not root[2].startswith("_")
+            if _is_new(recorder, held)
         ]
         for root, held in roots:
             if type(held) in search.ATOMS or issubclass(type(held), _NOT_RESULTS):
@@ -74,6 +75,14 @@ class Ending:
             self.variables += made
             if made and issubclass(type(held), (tuple, list, dict)):
                 self.structures[name] = _structure(recorder, held)
+
+
+def _is_new(recorder: Recorder, tensor: torch.Tensor) -> bool:
+    """Whether the code made a tensor. An old loop variable may point at a weight that it only wrote."""
+    version = recorder.left_in_variable(tensor)
+    while version is not None and version.previous is not None:
+        version = recorder.identities.versions[version.previous]
+    return version is not None and version.producer is not None
 
 
 def _structure(recorder: Recorder, container: Any) -> tuple[Any, list[Any]]:

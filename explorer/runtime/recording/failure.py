@@ -12,6 +12,7 @@ from explorer.runtime.naming.paths import attributes_of
 from explorer.runtime.naming.source import RUNTIME, dotted, source_of
 from explorer.runtime.recording.arguments import tensors_in
 from explorer.runtime.recording.frames import Mark, variables_of
+from explorer.runtime.recording.functions import node_running_in
 from explorer.runtime.recording.identity import untransformed
 from explorer.runtime.recording.recorder import Recorder
 
@@ -24,6 +25,7 @@ class Raised(msgspec.Struct):
     op: int | None = None
     mark: Mark | None = None
     instruction: int = -1
+    node: int | None = None  # the sequence number of the Function whose `backward` it came through
     operands: tuple[int, ...] = ()  # what the failing expression mentions
     given: dict[Mark, tuple[int, ...]] = {}  # the arguments of the modules that it came through
 
@@ -66,6 +68,8 @@ def locate_failure(raised: Raised, recorder: Recorder, error: BaseException, tra
         return tuple(recorder.use(untransformed(tensor), mark).id for tensor in tensors_in(structure))
 
     for frame, mark, _ in marked:
+        if (node := node_running_in(frame)) is not None:
+            raised.node = node
         if mark.code.kind == "module":
             variables = variables_of(frame)
             raised.given[mark] = values((variables.get("args"), variables.get("kwargs")), mark)

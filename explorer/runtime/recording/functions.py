@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, cast
 
 import torch
@@ -28,10 +28,17 @@ def call_of(function: type, code: CodeType, variables: dict[str, Any]) -> tuple[
     arguments: list[Any] = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
     if (rest := inspect.getargs(code).varargs) and type(variables.get(rest)) in (tuple, list):
         arguments += variables[rest]
-    if not _takes_ctx(function):
-        return function, arguments, last_sequence_nr()
+    if not _takes_ctx(function):  # it may be called as a plain function too. Only `apply` turns forward gradients off
+        return None if torch._C._is_fwd_grad_enabled() else (function, arguments, last_sequence_nr())
     if arguments and issubclass(type(ctx := arguments[0]), torch.autograd.function.BackwardCFunction):
         return ctx._forward_cls, arguments[1:], ctx._sequence_nr()
+    return None
+
+
+def node_running_in(frame: FrameType) -> int | None:
+    """The sequence number of a Function's node, if this is the frame in which torch calls its `backward`."""
+    if frame.f_code.co_qualname.startswith("BackwardCFunction.apply"):
+        return cast(int, frame.f_locals["self"]._sequence_nr())
     return None
 
 

@@ -138,6 +138,6 @@ class Strict(nn.Module):
 def test_a_raise_is_told_as_the_function_around_it():
     model, x = Strict(), torch.ones(2, requires_grad=True)
     _, message = explained(lambda: Unfinished.apply(x).sum().backward())
-    assert re.match(r"`(Unfinished\.)?backward` <raise NotImplementedError.*> raised NotImplementedError", message)
+    assert re.match(r"`Unfinished\.backward` <raise NotImplementedError.*> raised NotImplementedError", message)
     _, message = explained(lambda: model(x))
     assert message.startswith("`model` <assert x is None")

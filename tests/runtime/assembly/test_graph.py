@@ -269,6 +269,14 @@ class Wrapped(torch.autograd.Function):
         return 2 * grad * self.saved_tensors[0]
 
 
+def test_a_forward_that_is_called_without_apply_is_a_plain_function():
+    x = torch.ones(2, requires_grad=True)
+    with explorer.trace() as trace:
+        y = SavesItsOutput.forward(x)
+    assert y.grad_fn.name() == "ExpBackward0"
+    assert "function" not in {call.kind for call in check(trace)._graph.calls}
+
+
 @pytest.mark.parametrize("function", [Unchanged, SavesItsOutput, Inherits, Wrapped])
 def test_a_function_is_found_however_it_is_written(function):
     x = torch.ones(2, requires_grad=True)
