@@ -8,13 +8,15 @@ import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
 
+from explorer.analysis.findings import findings
+from explorer.analysis.findings.grouping import together
 from explorer.api import options
 from explorer.api.exclusions import exclusion_table
 from explorer.api.recording import load
-from explorer.api.trace import Trace
 from explorer.binder import folder, link
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.graph.file import SUFFIX
+from explorer.graph.model import Graph
 from explorer.render.export import SUFFIXES
 from explorer.runtime import distributed
 from explorer.runtime.launching import Script
@@ -106,15 +108,14 @@ def _run(args: argparse.Namespace) -> int:
             _say(error)
             return status or _REFUSED
     if not args.quiet:
-        _say_problems(trace)
+        _say_problems(trace._graph)
         _say(f"wrote {len(trace._graph.ops):,} operators to {output}")
     return status
 
 
-def _say_problems(trace: Trace) -> None:
-    problems = trace.findings().query("severity != 'info'")
-    # Parameters with one cause share a message.
-    lines = list(dict.fromkeys(problems.severity + ": " + problems.message))
+def _say_problems(graph: Graph) -> None:
+    problems = together(graph, (item for item in findings(graph) if item.severity != "info"))
+    lines = list(dict.fromkeys(f"{item.severity}: {item.message}" for item in problems))
     for line in lines[:_MOST_PROBLEMS]:
         _say(line)
     if len(lines) > _MOST_PROBLEMS:

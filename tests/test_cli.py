@@ -81,6 +81,12 @@ def test_run_from_shapes_alone(folder):
     assert trace._graph.origin == "meta" and "backward" in set(trace.ops().phase)
 
 
+def test_run_tells_of_parameters_with_one_cause_in_one_line(folder, capsys):
+    run(folder, ending="extra = torch.nn.Linear(2, 2)\nextra(torch.ones(2)).sum().backward()")
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if "warning: " in line]
+    assert "`extra.weight` and `extra.bias`" in line
+
+
 def test_run_says_what_is_wrong_unless_quiet(folder, capsys):
     assert run(folder, "--step", "9") == 0
     assert "warning: Step 9 never came" in capsys.readouterr().err
