@@ -50,10 +50,20 @@ def _blown_up(graph: Graph, index: int) -> tuple[int, int] | None:
         by_shape[graph.values[value].shape] = value
     for shape, flat in by_shape.items():
         column = by_shape.get((*shape, 1)) if shape and shape[-1] != 1 and len(set(shape)) == 1 else None
-        # A tensor against its own column is the usual way to ask for all pairs.
-        if column is not None and graph.values[column].storage != graph.values[flat].storage:
+        if column is not None and not _asks_for_pairs(graph, index, flat, column):
             return flat, column
     return None
+
+
+def _asks_for_pairs(graph: Graph, op: int, flat: int, column: int) -> bool:
+    """A tensor against its own column, or two predictions of which this very line makes one a column."""
+    one, other = graph.values[flat], graph.values[column]
+    if one.storage == other.storage:
+        return True
+    if one.stop_gradient or other.stop_gradient or other.producer is None:
+        return False
+    maker = graph.ops[other.producer]
+    return maker.name == "aten.unsqueeze.default" and maker.site == graph.ops[op].site
 
 
 def _in_loss(lineage: Lineage, suspects: dict[int, tuple[int, int]]) -> set[int]:

@@ -89,10 +89,16 @@ class Lineage:
     @functools.cached_property
     def partial(self) -> bool:
         """Whether some backward pass was asked for chosen gradients only, and so passes parameters by."""
-        return any(
-            "backward" not in call.name or (call.site is not None and _CHOSEN.search(self.graph.sites[call.site].text))
-            for call in self.starts
-        )
+        return any(map(self._is_partial, self.starts))
+
+    @functools.cached_property
+    def only_partial(self) -> bool:
+        """Whether all of them were, as for a saliency map."""
+        return not self.refused and all(map(self._is_partial, self.starts))
+
+    def _is_partial(self, start: Call) -> bool:
+        text = "" if start.site is None else self.graph.sites[start.site].text
+        return "backward" not in start.name or _CHOSEN.search(text) is not None
 
     @functools.cached_property
     def differentiated(self) -> set[int]:

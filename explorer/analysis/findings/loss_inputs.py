@@ -51,6 +51,8 @@ def find(lineage: Lineage) -> Iterator[Finding]:
 
 def _check(graph: Graph, index: int) -> Finding | None:
     op = graph.ops[index]
+    if "nll_loss" in op.name and ("reduction", "0") in op.attributes:  # unreduced, it serves to pick each row's score
+        return None
     maker = _maker(graph, op.inputs[0])
     cause = "" if maker is None else _MAKES.get(graph.ops[maker].name, "")
     if op.name == _LOG_SOFTMAX and _classes(graph, op) == 1:

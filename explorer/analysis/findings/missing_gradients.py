@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from explorer.analysis.findings import cuts, wording
+from explorer.analysis.findings.intent import Intent
 from explorer.analysis.findings.lineage import Lineage
 from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Finding, Graph, Severity, State
@@ -17,6 +18,7 @@ _EXPLANATIONS = {
     "not_in_loss": "the result does not reach the loss. It was last used by {op}; add it to the loss from there.",
 }
 _FROZEN_AND_UNUSED = "frozen, and not used."
+_PASSED_OVER = "not among the parts that its module chose in this step."
 _IN_FUNCTION = "the `backward` of `{function}`{line} returned None for it. Return a gradient there."
 _HIDDEN_IN_FUNCTION = (
     "{op} ran with gradients off, inside `{function}`. Pass what needs a gradient as an argument; for a checkpoint, "
@@ -32,32 +34,38 @@ def find(lineage: Lineage) -> Iterator[Finding]:
         return
     partly_seen = any(item.kind == "earlier_graph" for item in graph.findings)
     partly_seen = partly_seen or any(gap.cause == "thread" for gap in graph.gaps)
-    for finding in _explain(lineage, missing):
-        if not (partly_seen and finding.cause in ("unused", "not_in_loss")):
-            yield finding
+    intent = Intent(lineage)
+    for state, cause, op in _causes(lineage, missing):
+        if cause in ("unused", "not_in_loss") and (partly_seen or lineage.only_partial or intent.is_bystander(state)):
+            continue
+        if cause == "unused" and intent.was_passed_over(state):
+            message = f"No gradient for `{state.name}`: {_PASSED_OVER}"
+            yield Finding("no_gradient", "info", message, state.name, cause, None, state.module)
+        else:
+            meant = cause == "frozen" or lineage.only_partial or intent.is_not_to_learn(state, cause)
+            yield _no_gradient(lineage, state, cause, op, "info" if meant else "warning")
 
 
-def _explain(lineage: Lineage, missing: list[State]) -> Iterator[Finding]:
+def _causes(lineage: Lineage, missing: list[State]) -> Iterator[tuple[State, str, int | None]]:
+    """Each parameter that can be explained, with the cause and the operator to point at."""
     graph = lineage.graph
     verdicts, last = cuts.verdicts(lineage), cuts.last_uses(lineage)
-    trained = {value for op in graph.ops if op.grad_mode in ("on", "function") for value in op.inputs}
     for state in missing:
         verdict = min((verdicts[value] for value in state.values if value in verdicts), default=None)
         end = max((last[value] for value in state.values if value in last), default=None)
         if state.stop_gradient or (verdict and all(graph.values[value].stop_gradient for value in state.values)):
-            yield _no_gradient(lineage, state, "frozen", lineage.first_use(state))
+            yield state, "frozen", lineage.first_use(state)
         elif verdict is None:
             if end is None or _only_prepared(graph, state, end):
                 if state.name not in lineage.leaves:
-                    yield _no_gradient(lineage, state, "unused", None)
+                    yield state, "unused", None
             elif all(graph.values[value].role != "parameter" for value in graph.ops[end].outputs):  # not just copied
-                # With gradients off, it belongs to a model that only measures.
-                yield _no_gradient(lineage, state, "not_in_loss", end, meant=trained.isdisjoint(state.values))
+                yield state, "not_in_loss", end
         elif verdict.rank >= cuts.CUT or (verdict.rank == cuts.IN_FUNCTION and not lineage.partial):
-            yield _no_gradient(lineage, state, verdict.cause, verdict.op)
+            yield state, verdict.cause, verdict.op
         # The path looks whole, so something cut it unseen. But a plain leaf's gradient may just have no name.
         elif end is not None and not lineage.partial and state.name not in lineage.leaves:
-            yield _no_gradient(lineage, state, "not_in_loss", end)
+            yield state, "not_in_loss", end
 
 
 def _only_prepared(graph: Graph, state: State, last_use: int) -> bool:
@@ -66,10 +74,8 @@ def _only_prepared(graph: Graph, state: State, last_use: int) -> bool:
     return any(graph.values[value].storage == storage for value in graph.ops[last_use].writes)
 
 
-def _no_gradient(lineage: Lineage, state: State, cause: str, op: int | None, *, meant: bool = False) -> Finding:
+def _no_gradient(lineage: Lineage, state: State, cause: str, op: int | None, severity: Severity) -> Finding:
     graph = lineage.graph
-    # What the optimizer does not hold was not meant to learn here: a teacher, or the other half of a GAN.
-    severity: Severity = "info" if meant or cause == "frozen" or state.in_optimizer is False else "warning"
     lead = f"No gradient for `{state.name}`: "
     if op is None:
         site = wording.user_site(graph, lineage.backward[0]) if lineage.backward and cause == "unused" else None

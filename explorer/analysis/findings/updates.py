@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.lineage import Lineage
-from explorer.graph.model import Finding, Graph, Op, Severity, State
+from explorer.graph.flow import enclosing_calls
+from explorer.graph.model import Call, Finding, Graph, Op, Severity, State
 
 _ZEROES = ("aten.zero_.", "aten._foreach_zero_.", "aten.fill_.")
 _WHY_LEFT_OUT = {
@@ -74,6 +75,7 @@ def _reduces(graph: Graph, op: Op) -> bool:
 def _not_in_optimizer(lineage: Lineage, left_out: list[State], carried: set[int]) -> Iterator[Finding]:
     graph = lineage.graph
     modules = {call.module for call in graph.calls if call.kind == "module"}
+    trained = {state.module for state in lineage.learners if state.in_optimizer and state.gradient is not None}
     for state in left_out:
         if state.gradient is not None and graph.values[state.gradient].storage in carried:
             continue
@@ -91,18 +93,22 @@ def _not_in_optimizer(lineage: Lineage, left_out: list[State], carried: set[int]
         why = _WHY_LEFT_OUT[cause].format(maker="" if maker is None else wording.written(graph, maker))
         message = f"`{state.name}` got a gradient that the optimizer{wording.at_line(graph, site)} did not apply. {why}"
         op = lineage.first_use(state)
-        yield Finding("not_in_optimizer", "warning", message, state.name, cause, op, state.module, site)
+        # An optimizer of loose tensors alone fits an input to a model: style transfer, an attack, a prompt.
+        severity: Severity = "info" if trained == {None} and state.module and cause == "other_parameters" else "warning"
+        yield Finding("not_in_optimizer", severity, message, state.name, cause, op, state.module, site)
 
 
 def _discarded(lineage: Lineage) -> Iterator[Finding]:
     graph = lineage.graph
     touched = _storages(graph, tuple(value for op in graph.ops if op.phase == "optimizer" for value in op.inputs))
+    # To drop only some gradients is a way to freeze those parameters for a step.
+    idle = [step for step in lineage.steps if not _ran_operators(graph, step)]
     for state in lineage.learners:
         if state.gradient is None or not state.in_optimizer or touched & _storages(graph, state.values):
             continue
         made, storage = graph.values[state.gradient].producer, graph.values[state.gradient].storage
         freed = None if storage is None or storage in touched else graph.storages[storage].freed
-        step = next((call for call in lineage.steps if made is not None and call.start > made), None)
+        step = next((call for call in idle if made is not None and call.start > made), None)
         if step is not None and freed is not None and freed <= step.start:
             message = (
                 f"The gradient of `{state.name}` was cleared before the optimizer stepped"
@@ -110,6 +116,11 @@ def _discarded(lineage: Lineage) -> Iterator[Finding]:
                 "or after `step()`."
             )
             yield Finding("discarded_gradient", "warning", message, state.name, None, made, state.module, step.site)
+
+
+def _ran_operators(graph: Graph, call: Call) -> bool:
+    first = graph.ops[call.start].call if call.start < len(graph.ops) else None
+    return any(graph.calls[index] is call for index in enclosing_calls(graph.calls, first))
 
 
 def _stale(lineage: Lineage, carriers: dict[int, set[int]]) -> Iterator[Finding]:

@@ -62,6 +62,7 @@ def only_in_a_metric(p, t):
         lambda p, t: (p - t[None]).mean(),
         lambda p, t: (p - t[:3]).mean(),
         lambda p, t: HEAD(p * t).mean(),
+        lambda p, t: (p[:4, 0].tanh()[:, None] - p[4:, 0].tanh()).relu().mean(),
         distances,
         only_in_a_metric,
     ],

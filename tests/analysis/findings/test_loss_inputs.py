@@ -52,6 +52,7 @@ def only_in_a_metric(z, y):
         lambda z, y: F.cross_entropy(z.log_softmax(-1), y),
         lambda z, y: F.cross_entropy(30 * z.sigmoid(), y),
         lambda z, y: F.nll_loss(z.log_softmax(-1), y),
+        lambda z, y: (z.logsumexp(-1) + F.nll_loss(z, y, reduction="none")).mean(),
         lambda z, y: F.nll_loss(z.softmax(-1).log(), y),
         lambda z, y: F.binary_cross_entropy(z.sigmoid()[:, 0], y / 2),
         lambda z, y: F.binary_cross_entropy_with_logits(z, z.detach().sigmoid()),

@@ -213,3 +213,32 @@ def test_a_gan_drops_what_the_generators_loss_gave_the_critic(set_to_none):
             (-critic(generator(X))).mean().backward()
             of_generator.step()
     assert told(trace) == []
+
+
+def test_an_optimizer_that_fits_an_input_to_a_model():
+    model, image = mlp(), X.clone().requires_grad_()
+    optimizer = torch.optim.SGD([image], lr=0.1)
+    with explorer.trace() as trace:
+        model(image).sum().backward()
+        optimizer.step()
+    assert told(trace) == [("not_in_optimizer", "other_parameters", "info")]
+
+
+def test_a_layer_that_is_held_still_by_dropping_its_gradient():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with explorer.trace() as trace:
+        model(X).sum().backward()
+        model[2].weight.grad = None
+        optimizer.step()
+    assert told(trace) == []
+
+
+def test_a_layer_that_is_built_in_forward_is_named_after_its_call():
+    model = Careless(lambda self, x: nn.Linear(4, 4)(x))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with explorer.trace() as trace:
+        model(X).sum().backward()
+        optimizer.step()
+    assert list(trace.findings().subject) == ["model.<Linear>.weight", "model.<Linear>.bias"]
+    assert "model.<Linear>" in set(trace.modules().module)
