@@ -11,6 +11,7 @@ from explorer.runtime.naming.source import origin_of
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _TESTS = ("TO_BOOL", "COMPARE_OP") if sys.version_info >= (3, 13) else ()  # before that, the jump itself asks
+_HANDLERS_COME_LAST = sys.version_info >= (3, 12)  # and jump back from there, which is no loop
 
 
 def passing_answer(frame: FrameType) -> bool | None:
@@ -23,10 +24,24 @@ def passing_answer(frame: FrameType) -> bool | None:
         asking, *rest = rest
     if not (asking.opname.startswith("POP_JUMP") and asking.opname.endswith(("_TRUE", "_FALSE"))):
         return None
+    if _is_in_a_while(code, asking.offset):  # the `raise` may be the loop's only end
+        return None
     jump_raises = _raises([each for each in code if each.offset >= asking.argval])
     if jump_raises == _raises(rest):
         return None
     return asking.opname.endswith("_TRUE") != jump_raises
+
+
+def _is_in_a_while(code: list[dis.Instruction], offset: int) -> bool:
+    """Whether some jump leads back over an instruction, other than to the head of a `for`."""
+    for each in code:
+        if each.opname == "PUSH_EXC_INFO" and _HANDLERS_COME_LAST:
+            break
+        if each.opcode in _JUMPS and each.argval <= offset <= each.offset:
+            target = next(other for other in code if other.offset >= each.argval)
+            if target.opname != "FOR_ITER":
+                return True
+    return False
 
 
 def _raises(code: list[dis.Instruction]) -> bool:

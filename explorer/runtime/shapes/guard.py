@@ -149,6 +149,7 @@ class Guard(TorchFunctionMode):
             return torch.utils.swap_tensors(lazy, fake)
 
 
+@functools.wraps(Tensor.__bool__)  # an error names it
 def _truth(tensor: Any) -> bool:
     try:
         return bool(tensor)

@@ -131,6 +131,30 @@ def checked(x):
     raise ValueError
 
 
+def shrunk(x):
+    rounds = iter(range(3))  # stops the test if the loop is taken for endless
+    while next(rounds) >= 0:
+        if x.norm() < 1:
+            raise OverflowError
+        x = x / 2
+
+
+def test_a_raise_that_ends_a_loop_is_no_check():
+    with pytest.raises(ExplorerError, match=r"`__bool__` failed .* depends on a tensor's data"):
+        infer_meta(shrunk, f32(3))
+
+
+def test_a_check_in_a_for_loop_is_passed():
+    def halved(x):
+        for _ in range(2):
+            if x.isnan().any():
+                raise ValueError
+            x = x / 2
+        return x
+
+    assert infer_meta(halved, f32(3)) == f32(3)
+
+
 def clipped(x):
     if (x < 0).any():
         x = x[:1]
