@@ -54,7 +54,7 @@ def source(graph: Graph, value: int, consumer: int | None = None) -> str:
         op = graph.ops[record.producer]
         incidental = op.internal or (op.call == consumer and (op.view or op.name == "aten._to_copy.default"))
         if not (incidental and op.inputs):
-            return operator(graph, record.producer)
+            return written(graph, record.producer)
         record = graph.values[op.inputs[0]]
     return f"`{record.name}`" if record.name else "outside the trace"
 

@@ -59,7 +59,7 @@ def _choose(boxes: list[Box], sites: Sequence[Site], run: Run, slack: int) -> Ru
     placed = [(at, sites[box.site]) for at, box in enumerate(body) if box.site is not None]
     if not (slack and placed):
         return run
-    home = statistics.mode(site.file for _, site in placed)  # a decorated function is called from its decorator's
+    home = statistics.mode(site.file for _, site in placed)  # a dissolved helper brings lines of its own file
     lines = [(at, site.line) for at, site in placed if site.file == home]
     jumps = {(at + 1) % run.period: line - next_line for (at, line), (_, next_line) in pairwise([*lines, lines[0]])}
     return run._replace(start=run.start + max(range(slack + 1), key=lambda shift: max(jumps.get(shift, 0), 0)))

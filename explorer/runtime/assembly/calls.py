@@ -118,6 +118,8 @@ class CallTree:
         if code.origin in ("torch", "machinery"):
             return replace(place, naming=(mark, instruction), entering=False) if place.is_open else place
         site = self._expression(mark, instruction)[0]
+        if callee is not None and code.origin == "library" and code.is_decorator:  # its line would say nothing
+            site = place.site
         user_site = site if code.origin == "user" else place.user_site
         call = self._statement_at(mark, instruction, callee) if code.kind == "root" else place.call
         if place.is_open or (callee is None and place.phase != "optimizer"):

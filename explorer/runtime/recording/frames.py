@@ -55,6 +55,11 @@ class Code(msgspec.Struct, gc=False, eq=False):
     passes_on: bool  # a wrapper or a part of the standard library: no place of interest in itself
     function: type | None = None  # an autograd.Function whose `forward` it is
 
+    @property
+    def is_decorator(self) -> bool:
+        """Whether it is the inner function by which a decorator hands all its arguments on."""
+        return self.passes_on and bool(self.code.co_flags & inspect.CO_NESTED)
+
 
 class Mark(msgspec.Struct, gc=False, eq=False):
     """One activation of a function."""

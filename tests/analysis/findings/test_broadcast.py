@@ -41,7 +41,7 @@ def test_a_column_against_a_vector(loss, backward):
 
 def test_the_message_names_both_sources():
     (message,) = reported(F.mse_loss)
-    assert "float32[8] from `target` against float32[8, 1] from `addmm` in `model`" in message
+    assert "float32[8] from `target` against float32[8, 1] from `model`" in message
 
 
 def distances(p, t):

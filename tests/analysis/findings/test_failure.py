@@ -34,7 +34,7 @@ def test_a_layer_of_the_wrong_width():
     item, message = explained(lambda: model(images))
     assert (item.cause, item.module, item.subject) == ("shape", "model.head", "aten.addmm.default")
     assert message.startswith(
-        "`model.head` expects 512 features and got 1800 from `view` in `model.flatten` <x = self.flatten(x)>."
+        "`model.head` expects 512 features and got 1800 from `model.flatten` <x = self.flatten(x)>."
     )
     assert "`mat2` is float32[512, 10] from `model.head.weight`" in message
 
@@ -54,8 +54,8 @@ def test_devices_that_differ():
 
     item, message = explained(run)
     assert item.cause == "device"
-    assert "`self` is float32[4] on cpu from `ones` <here = torch.ones(4)>" in message
-    assert "`other` is float32[4] on meta from `ones` <there = " in message
+    assert "`self` is float32[4] on cpu from `torch.ones` <here = torch.ones(4)>" in message
+    assert "`other` is float32[4] on meta from `torch.ones` <there = " in message
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,8 @@ def test_generation_opens_on_one_pass_that_begins_with_the_model_and_shows_its_c
     first = view.level(view.overview().open[-1])
     names = [node.label for node in first.nodes]
     assert names.index("model") < names.index("torch.argmax") and not any(name.startswith("self.") for name in names)
+    (prepare,) = (node for node in first.nodes if node.label == "prepare_inputs_for_generation")
+    assert "prepare_inputs_for_generation(" in view.details(prepare.key).sites[0].text  # not its decorator's line
     cached = [len(prompt), config.num_key_value_heads, prompt.shape[1], config.head_dim]
     assert f"{2 * config.num_hidden_layers} {TIMES} {cached}" in [edge.tag for edge in first.edges]
     assert "torch.cat in model.layers.1.self_attn" in [tensor.name for tensor in view.details("model#2").inputs]
