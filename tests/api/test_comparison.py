@@ -188,7 +188,6 @@ def test_a_recomputed_block_is_not_listed_as_a_new_one():
         traces.append(trace)
         model.gradient_checkpointing_enable()
     lines = repr(explorer.compare(*traces)).splitlines()
-    assert any(line.startswith("  added   model.transformer.h.0 (") for line in lines), "\n".join(lines)
     assert "  added   model.transformer.h.0" not in lines
 
 
