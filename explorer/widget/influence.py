@@ -7,6 +7,7 @@ from typing import Protocol
 
 from explorer.analysis.view import View
 from explorer.graph.errors import ExplorerValueError
+from explorer.graph.flow import forward_sources
 from explorer.graph.messages import InfluenceChoices, InfluenceRequest, InfluenceRows, InfluenceSource
 from explorer.graph.model import Graph
 
@@ -45,21 +46,12 @@ def choices(view: View, key: str, target: int) -> InfluenceChoices:
     found |= {each.value: each.name for each in graph.captures if each.role == "input" and each.value is not None}
     earlier -= {gap.value for gap in graph.gaps}
     # In a loop, this step's batch is the likely choice.
-    feeding = _ancestors(graph, target)
+    feeding = forward_sources(graph, [target])
     order = sorted(earlier.intersection(found), key=lambda value: (value not in feeding, [*found].index(value)))
     labels = {value: graph.values[value].name or names.get(value) or found[value] for value in order[:32]}
     labels |= {each.id: each.name for each in view.details(key).inputs if each.id is not None and each.id not in labels}
     sources = (InfluenceSource(value, name, _sizes(graph, value)) for value, name in labels.items() if value != target)
     return InfluenceChoices(tuple(each for each in sources if each.shape), _sizes(graph, target))
-
-
-def _ancestors(graph: Graph, value: int) -> set[int]:
-    """What went into a tensor in its own forward pass."""
-    found = {value}
-    for op in reversed(graph.ops):
-        if op.phase == "forward" and not found.isdisjoint(op.outputs):
-            found.update(op.inputs)
-    return found
 
 
 def _sizes(graph: Graph, value: int) -> tuple[int, ...]:

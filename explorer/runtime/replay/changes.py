@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import torch
 
-from explorer.graph.model import Graph
+from explorer.graph.flow import parents
 from explorer.runtime.replay.plan import ReplayPlan
 
 # Operators that make every result's rounding depend on every element, where the exact result does not.
@@ -74,13 +74,6 @@ def downstream(plan: ReplayPlan, sources: Collection[int]) -> set[int]:
         if not found.isdisjoint(parents(graph, value)):
             found.add(value)
     return found
-
-
-def parents(graph: Graph, value: int) -> tuple[int, ...]:
-    """The values that one was made from, with the version that it replaced."""
-    record = graph.values[value]
-    inputs = () if record.producer is None else graph.ops[record.producer].inputs
-    return inputs if record.previous is None else (*inputs, record.previous)
 
 
 def spreads_rounding(plan: ReplayPlan, values: Collection[int]) -> bool:

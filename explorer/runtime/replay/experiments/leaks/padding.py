@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from explorer.graph.arguments import arguments
+from explorer.graph.flow import parents
 from explorer.graph.model import Observation
 from explorer.runtime.replay import changes
 from explorer.runtime.replay.experiments.leaks.mixers import mixer
@@ -50,7 +51,7 @@ def _masks(trials: Trials) -> list[torch.Tensor]:
     for value in sorted(trials.values - features):
         is_given = value in trials.leaves or value in flow.arguments
         is_made = graph.values[value].dtype == "bool" and not any(
-            graph.values[each].dtype == "bool" for each in changes.parents(graph, value)
+            graph.values[each].dtype == "bool" for each in parents(graph, value)
         )
         if (is_given or is_made) and flow.origin(value) == "data" and flow.numel(value) in sizes:
             mask = trials.tensor(value).squeeze()

@@ -1,14 +1,13 @@
 """Finds a trace's forward passes: what went into the model, what it predicted, and what that was scored against."""
 
 import functools
-import math
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from explorer.graph.flow import expression_of, written_through_alias
+from explorer.graph.flow import copies_behind, expression_of, numel, parents, reachable, sizes, written_through_alias
 from explorer.graph.model import Op
 from explorer.runtime.core.operators import STATISTICS
-from explorer.runtime.replay.changes import parents
 from explorer.runtime.replay.live import LiveTrace
 
 # What a tensor was computed from: neither data nor weights, one of them, or both.
@@ -140,11 +139,11 @@ class Flow:
 
     def shape(self, value: int) -> tuple[int, ...]:
         """A tensor's sizes, with 0 for one that is not known."""
-        return tuple(size if isinstance(size, int) else 0 for size in self.graph.values[value].shape or ())
+        return sizes(self.graph, value)
 
     def numel(self, value: int) -> int:
         """How many elements a tensor has."""
-        return math.prod(self.shape(value))
+        return numel(self.graph, value)
 
     def is_float(self, value: int) -> bool:
         """Whether a tensor holds real or complex numbers."""
@@ -162,23 +161,12 @@ class Flow:
 
     def forms(self, value: int, through: frozenset[str] = COPIES, *, sliced: bool = False) -> Iterator[int]:
         """A tensor, and those that it is a view or a copy of. Only with `sliced` may they have more elements."""
-        while True:
-            yield value
-            op = self.producer(value)
-            if op is None or not op.inputs or not (op.view or base(op) in through):
-                return
-            if not sliced and self.numel(op.inputs[0]) != self.numel(value):
-                return
-            value = op.inputs[0]
+        chain = copies_behind(self.graph, value, lambda op: op.view or base(op) in through)
+        return chain if sliced else itertools.takewhile(lambda each: self.numel(each) == self.numel(value), chain)
 
     def ancestors(self, values: Iterable[int]) -> set[int]:
         """Some tensors and all that went into them, back to the weights and the gradients."""
-        found, waiting = set(), list(values)
-        while waiting:
-            if (value := waiting.pop()) not in found:
-                found.add(value)
-                waiting += () if value in self.given else parents(self.graph, value)
-        return found
+        return reachable(values, lambda value: () if value in self.given else parents(self.graph, value))
 
     def inputs(self, layers: Iterable[int]) -> list[int]:
         """The data that went into these layers, as it entered the model. The main input comes first."""
@@ -271,13 +259,16 @@ class Flow:
     @functools.cached_property
     def _losses(self) -> set[int]:
         """The tensors between the last layers and the calls of backward."""
-        graph, layers, found = self.graph, set(self.layers), set()
-        starts = (call for call in graph.calls if call.action == "backward")
-        waiting = [value for call in starts for value in call.inputs if value is not None]
-        while waiting:
-            if (value := waiting.pop()) not in found and graph.values[value].producer not in layers:
-                found.add(value)
-                waiting += parents(graph, value) if self.origin(value) == "learned" else ()
+        graph, layers = self.graph, set(self.layers)
+
+        def after_layers(values: Iterable[int | None]) -> list[int]:
+            return [value for value in values if value is not None and graph.values[value].producer not in layers]
+
+        def earlier(value: int) -> list[int]:
+            return after_layers(parents(graph, value)) if self.origin(value) == "learned" else []
+
+        roots = after_layers(value for call in graph.calls if call.action == "backward" for value in call.inputs)
+        found = reachable(roots, earlier)
         return found - self.ancestors(value for index in layers for value in graph.ops[index].inputs)
 
 

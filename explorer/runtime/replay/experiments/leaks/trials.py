@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from explorer.graph.errors import ExplorerError
+from explorer.graph.flow import parents
 from explorer.runtime.core.arguments import split_keywords, tensors_in, unflatten_args
 from explorer.runtime.replay import changes
 from explorer.runtime.replay.experiments.leaks.passes import COPIES, Flow, Pass, base
@@ -139,7 +140,7 @@ class Trials(ReplayPlan):
             value, is_on_chain = waiting.pop()
             if value in seen or value not in self.values:
                 continue
-            earlier = () if value in self.leaves else changes.parents(graph, value)
+            earlier = () if value in self.leaves else parents(graph, value)
             if is_leaking(value):
                 seen.add(value)
                 waiting += [(each, True) for each in earlier]
@@ -166,7 +167,7 @@ class Trials(ReplayPlan):
             is_pooled = (
                 length and "max" in base(op).replace("softmax", "") and self.flow.numel(op.inputs[0]) == length * size
             )
-            is_inherited = hands_on and not grown.isdisjoint(changes.parents(graph, value))
+            is_inherited = hands_on and not grown.isdisjoint(parents(graph, value))
             if int(spread[value].sum()) > 1.0001 * share * size or is_pooled or is_inherited:
                 grown.add(value)
         starts = self.beginnings(grown.__contains__)
