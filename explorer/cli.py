@@ -23,7 +23,7 @@ from explorer.runtime.recording.launching import Script
 _SUFFIXES = (SUFFIX, *SUFFIXES)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MOST_PROBLEMS = 5
-_ANSWERS_TO_FLAGS = ("stopped", "partial_step", "not_compiled", "graph_break", "recompiled")
+_ANSWERS_TO_FLAGS = ("stopped", "partial_step", "not_compiled", "graph_break", "recompiled", "recompiles_unchecked")
 _FAILS_ON = {"warning": ("warning", "error"), "error": ("error",)}
 _FAILED = 1
 _REFUSED = 2  # the exit status that argparse gives for a wrong argument
@@ -116,7 +116,7 @@ def _run(args: argparse.Namespace) -> int:
             status = script.report(error)
         output = _for_rank(output)
         if trace._graph.failure and not trace._graph.ops and output.exists():  # as after a SyntaxError in an import
-            _say(f"the script failed before its first operator, so {output} is left as it was.")
+            _say(f"the script failed before any operator was recorded, so {output} is left as it was.")
             return status
         try:
             trace.save(output, source=args.source)

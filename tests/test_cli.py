@@ -61,7 +61,7 @@ def test_run_passes_arguments_and_takes_the_magics_options(folder, capsys):
         ("sys.exit(3)", 3, "", None),
         ("sys.exit()", 0, "", None),
         ("sys.exit('no data')", 1, "no data\n", None),
-        ("signal = __import__('signal'); signal.raise_signal(signal.SIGTERM)", 143, "", None),
+        ("signal = __import__('signal'); signal.raise_signal(signal.SIGTERM)", 143, "", "Terminated"),
         ("raise KeyboardInterrupt", 130, "KeyboardInterrupt", "KeyboardInterrupt"),
         ("model(torch.ones(5))", 1, "mat1 and mat2 shapes", "RuntimeError"),
     ],
@@ -73,6 +73,23 @@ def test_run_saves_however_the_script_ends(folder, capsys, ending, status, said,
     trace = explorer.load(folder / "out.explorer.json")
     assert "optimizer" in set(trace.ops().phase)
     assert (trace._graph.failure and trace._graph.failure.type) == failure
+
+
+TERMINATED_BEFORE_THE_FOURTH_UPDATE = """
+import signal
+model(torch.ones(1, 4)).sum().backward()
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_a_terminated_script_is_not_taken_for_one_that_ended(folder, capsys):
+    assert run(folder, "--until", "nan", ending=TERMINATED_BEFORE_THE_FOURTH_UPDATE) == 143
+    said = capsys.readouterr().err
+    assert "Interrupted after 3 steps without a NaN. This is step 3." in said and "No NaN came" not in said
+    assert run(folder, "--step", "4", "--check", ending=TERMINATED_BEFORE_THE_FOURTH_UPDATE) == 143
+    said = capsys.readouterr().err
+    assert "the process was sent SIGTERM" in said and "never came" not in said
+    assert "leaks" not in said.partition("Not checked")[0] and "The run was interrupted" in said
 
 
 def test_run_from_shapes_alone(folder):

@@ -14,9 +14,10 @@ from explorer.api.trace import Trace
 from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.runtime.core.paths import Path
 from explorer.runtime.recording.installation import interrupt_safe_exit
+from explorer.runtime.recording.launching import Terminated
 from explorer.runtime.recording.options import MAX_OPS, Options, checked
 from explorer.runtime.recording.session import Session, Stopped, running_session, traced_frame
-from explorer.runtime.replay.experiments import run_experiments
+from explorer.runtime.replay.experiments import run_experiments, skip_experiments
 from explorer.runtime.replay.live import LiveTrace
 
 if TYPE_CHECKING:
@@ -67,9 +68,12 @@ class Recording:
         else:
             trace._source = session.finish(name(), _failure(error), traceback)
         _latest, self._meta_session, self._is_entered = trace, None, False
-        # Experiments need the tensors as they are now. After an interrupt the user wants no more work done.
-        if (self._options.check or found_nan) and callable(trace._source) and not isinstance(error, KeyboardInterrupt):
-            live = trace._source()
+        source = trace._source
+        if isinstance(error, KeyboardInterrupt | Terminated):  # the user wants no more work done
+            if self._options.check and callable(source):
+                trace._source = lambda: skip_experiments(source())
+        elif (self._options.check or found_nan) and callable(source):  # these need the tensors as they are now
+            live = source()
             trace._source = lambda: live
             if self._options.check:
                 run_experiments(live)

@@ -12,6 +12,13 @@ from pathlib import Path
 from explorer.graph.errors import ExplorerValueError
 
 
+class Terminated(SystemExit):
+    """Raised in the script at SIGTERM. Unlike the script's own `sys.exit`, it means that the code was cut short."""
+
+    def __str__(self) -> str:
+        return "the process was sent SIGTERM"
+
+
 class Script:
     """A Python file and its arguments."""
 
@@ -45,6 +52,8 @@ class Script:
         """Run the script's code, and give the status that it exits with. Any other exception is raised."""
         try:
             exec(code, vars(self._main))
+        except Terminated:
+            raise
         except SystemExit as request:
             if isinstance(request.code, int | None):
                 return int(request.code or 0)
@@ -54,6 +63,8 @@ class Script:
 
     def report(self, error: BaseException) -> int:
         """Print the script's exception as Python does, and give the exit status for it."""
+        if isinstance(error, Terminated):  # SIGTERM ends Python without a message
+            return 128 + signal.SIGTERM
         entry = error.__traceback__
         while entry is not None and entry.tb_frame.f_globals is not vars(self._main):
             entry = entry.tb_next
@@ -63,7 +74,7 @@ class Script:
 
 @contextlib.contextmanager
 def _ending_on_sigterm(script: types.ModuleType) -> Iterator[None]:
-    """When one rank fails, torchrun terminates the others, which should still get to save."""
+    """Turn SIGTERM into an exception, so that the trace is saved. torchrun sends it to all ranks when one fails."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
@@ -74,8 +85,8 @@ def _ending_on_sigterm(script: types.ModuleType) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         while frame is not None:
-            if frame.f_globals is vars(script):  # Otherwise it has ended, and the trace is being saved.
-                sys.exit(128 + number)
+            if frame.f_globals is vars(script):  # Once the script has ended, saving is left to finish.
+                raise Terminated(128 + number)
             frame = frame.f_back
 
     signal.signal(signal.SIGTERM, end)

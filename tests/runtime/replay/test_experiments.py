@@ -48,3 +48,13 @@ def test_one_that_fails_says_why_and_the_others_run(only):
 
     first, second = only(refused, total)._graph.observations
     assert (first.name, first.skipped, second.skipped) == ("refused", "No room.", None)
+
+
+def test_an_interrupt_does_not_make_the_experiments_pass(only):
+    def leaks(live):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        only(leaks)
+    [observation] = explorer.last()._graph.observations
+    assert observation.name == "leaks" and "interrupted" in observation.skipped

@@ -27,10 +27,19 @@ def experiment(function: _Experiment) -> _Experiment:
 
 def run_experiments(live: LiveTrace) -> None:
     """Adds the observations of every experiment to the trace's graph."""
-    for module in pkgutil.iter_modules(__path__):
-        importlib.import_module(f"{__name__}.{module.name}")
+    skip_experiments(live)  # this stands if the user interrupts the experiments
     observations = tuple(_finite(each) for function in _experiments for each in _attempt(function, live))
     live.graph = replace(live.graph, observations=observations)
+
+
+def skip_experiments(live: LiveTrace) -> LiveTrace:
+    """Notes that an interrupt kept the experiments from running, so that their checks do not count as passed."""
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    reason = "The run was interrupted before the experiments were made."
+    skipped = tuple(Observation(function.__name__, skipped=reason) for function in _experiments)
+    live.graph = replace(live.graph, observations=skipped)
+    return live
 
 
 def _attempt(function: _Experiment, live: LiveTrace) -> Iterator[Observation]:
