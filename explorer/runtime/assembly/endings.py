@@ -69,6 +69,19 @@ def _awaits_another(log: RecordingLog, graph: Graph) -> bool:
     return is_first and any(state.in_other_optimizer and state.values for state in graph.states)
 
 
+def unchecked_recompiles(log: RecordingLog) -> Iterator[Report]:
+    """That Dynamo was not watched outside the wanted steps. Without an optimizer it is watched throughout."""
+    wanted, loop = log.options.step, log.loop
+    if wanted is None or log.compiled is None or not log.compiled.graph_count:
+        return
+    has_other_steps = wanted.start > 1 or loop.count > wanted[-1]
+    if loop.was_stopped or (loop.kind == "optimizer" and has_other_steps):
+        yield Report(
+            f"Recompilations were looked for only within {_steps(wanted)}, so a guard that fails between other steps "
+            "does not show. To see those, record more steps, as with --step 1-10."
+        )
+
+
 def ending(log: RecordingLog, graph: Graph) -> Iterator[Report]:
     """How a run with `stop` or `until` ended."""
     loop = log.loop

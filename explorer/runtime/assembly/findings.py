@@ -98,6 +98,11 @@ def compiled(log: RecordingLog, graph: Graph) -> Iterator[Report]:
         )
 
 
+@_check(FindingKind("recompiles_unchecked", "info", "With `--compile` and `--step`: Dynamo saw only those steps."))
+def recompiles_unchecked(log: RecordingLog, graph: Graph) -> Iterator[Report]:
+    return endings.unchecked_recompiles(log)
+
+
 @_check(FindingKind("recorder_error", "warning", "The recorder itself failed, so the graph may have holes."))
 def recorder_error(log: RecordingLog, graph: Graph) -> Iterator[Report]:
     if faults := log.faults:

@@ -116,6 +116,19 @@ def test_a_recompilation_names_its_guard():
     assert trace.ops().graph.dropna().tolist() == [1] * 4 + [2] * 4
 
 
+@pytest.mark.parametrize(("step", "times"), [(2, None), (range(1, 3), "once"), (range(1, 4), "2 times")])
+def test_it_says_so_when_recompilations_in_other_steps_were_not_looked_for(step, times):
+    model = nn.Linear(4, 1)
+    compiled = torch.compile(model, backend="eager", dynamic=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with explorer.trace(compile=True, step=step) as trace:
+        for rows in (2, 3, 4):
+            compiled(torch.ones(rows, 4)).sum().backward()
+            optimizer.step()
+    assert [times in message for message in messages(trace, "recompiled")] == ([True] if times else [])
+    assert bool(messages(trace, "recompiles_unchecked")) == (times != "2 times")
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_the_users_backend_compiles_as_if_there_had_been_no_trace(is_warm):
     def history(is_traced):
