@@ -4,7 +4,6 @@ import contextlib
 import numbers
 import re
 import sys
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,6 +16,7 @@ from explorer.analysis.peak_report import lower_bounds, what_takes_the_room
 from explorer.graph.errors import ExplorerTypeError, ExplorerValueError
 from explorer.graph.meta import MetaInfo, evaluate
 from explorer.graph.model import Graph
+from explorer.graph.progress import ProgressLine
 from explorer.runtime.fake.nesting import map_leaves
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ _AMOUNT = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(?:b|by
 _FIRST_SIZES = (2, 32, 224)  # an image may be too small for its convolutions
 _MOST_PLANS = 3
 _LEAST_SHARE = 0.1  # of the saved bytes, for checkpointing to be worth a plan
-_QUIET_SECONDS = 1.0
 _COLUMNS = ("checkpoint", "peak_bytes", "flops_added", "note")
 
 
@@ -54,12 +53,13 @@ def plan_memory(fn: Callable[..., Any], /, *args: Any, memory: int | float | str
     if not callable(fn):
         raise ExplorerTypeError(f"plan_memory takes a function or a module first, not a {type(fn).__name__}.")
     limit, name = _bytes_of(memory), _named_dimension((args, kwargs))
-    runs, search, progress = CheckpointedRuns(fn, sys._getframe(1)), SizeSearch(limit, name), _Progress()
+    runs, search, progress = CheckpointedRuns(fn, sys._getframe(1)), SizeSearch(limit, name), ProgressLine()
     caches: list[GraphCache] = []
 
     def fit(glob: str | None, paths: list[str], first_sizes: tuple[int, ...]) -> Fit:
         def run(size: int) -> Graph:
-            progress.show(f"trying {name}={size:,}" + (f" with {glob} checkpointed" if glob else ""))
+            plan = f" with {glob} checkpointed" if glob else ""
+            progress.show(f"plan_memory: {progress.seconds:.0f} s so far, trying {name}={size:,}{plan}")
             sized_args, sized_kwargs = map_leaves(lambda leaf: _sized(leaf, size), (args, kwargs))
             graph = runs.run(sized_args, sized_kwargs, paths)
             caches[:] = [GraphCache(graph)]
@@ -158,22 +158,3 @@ def _cells(fit: Fit, plain: Fit, name: str, limit: int) -> tuple[int, int | None
     notes = [f"The limit is not memory: {name}={fit.size + 1} raises {fit.error!r}."] if fit.error else []
     notes += lower_bounds(fit.graph)
     return fit.size, fit.peak, flops(fit.graph, "recompute") - own, " ".join(notes) or None
-
-
-class _Progress:
-    """One line on stderr that is written over, once the search has taken a while."""
-
-    def __init__(self) -> None:
-        self._start, self._runs, self._width = time.monotonic(), 0, 0
-
-    def show(self, doing: str) -> None:
-        self._runs += 1
-        if (seconds := time.monotonic() - self._start) > _QUIET_SECONDS:
-            line = f"plan_memory: run {self._runs} after {seconds:.0f} s, {doing}".ljust(self._width)
-            self._width = len(line)
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        if self._width:
-            line = f"plan_memory: {self._runs} runs in {time.monotonic() - self._start:.0f} s"
-            print(f"\r{line:{self._width}}", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import explorer
-from explorer.tables import influence as tables
+from explorer.graph import progress
 
 
 def pattern(table):
@@ -238,8 +238,8 @@ def test_a_long_run_shows_progress_and_can_be_interrupted(monkeypatch, capsys):
 
     state = torch.get_rng_state()
     with monkeypatch.context() as patch:
-        patch.setattr(tables, "PATIENCE", 0)
-        patch.setattr(tables, "print", interrupting, raising=False)
+        patch.setattr(progress, "SECONDS_QUIET", 0)
+        patch.setattr(progress, "print", interrupting, raising=False)
         with pytest.raises(KeyboardInterrupt):
             trace.influence("x", "y", dim=0)
     assert "1 of 5 positions" in capsys.readouterr().err
