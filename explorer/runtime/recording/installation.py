@@ -1,8 +1,4 @@
-"""What a recording installs in the process, and how all of it comes off again, whatever interrupts that.
-
-Ctrl-C or a timeout can land between any two instructions. So each undo step is registered before its change is made,
-and is harmless both if the change was never made and if it is run twice.
-"""
+"""What a recording installs in the process: hooks and the dispatch mode, each with the step that removes it."""
 
 import contextlib
 import functools
@@ -15,23 +11,15 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from explorer.runtime._torch import dispatch, modules
+from explorer.runtime.recording.undo import UndoStack
 
 
 class Installation:
-    """Changes to the process, which `remove` undoes in reverse order."""
+    """Changes to the process. `on_removal` registers a change's undo step, and `remove` runs all those steps."""
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
-
-    def on_removal(self, undo: Callable[[], object]) -> None:
-        """Register an undo step."""
-        self._undo.append(undo)
-
-    def remove(self) -> None:
-        """Undo all that is left. If this is interrupted, call it again."""
-        while self._undo:
-            self._undo[-1]()
-            del self._undo[-1:]
+        undo = UndoStack()
+        self.on_removal, self.remove = undo.add, undo.run
 
     def add_step_hook(self, hook: Callable[..., None]) -> None:
         """Call `hook` after each step of any optimizer."""
@@ -59,23 +47,24 @@ class Installation:
         register_module_forward_hook(hook, with_kwargs=True)
 
     def add_mode(self, mode: dispatch.ObservingMode, depth: int) -> None:
-        """Put a mode under those that the traced code has entered itself, so that they still leave in order."""
+        """Insert a mode at `depth` of the mode stack, under any that the traced code has entered and will leave."""
         flags = dispatch.mode_flags()
         self.on_removal(lambda: dispatch.remove_mode(mode, flags))
         dispatch.insert_mode(mode, depth)
 
 
-def _restore_recursion_limit(ours: int, theirs: int) -> None:
-    if sys.getrecursionlimit() == ours:
+def _restore_recursion_limit(raised: int, original: int) -> None:
+    if sys.getrecursionlimit() == raised:  # else the traced code has set a limit of its own
         with contextlib.suppress(RecursionError):  # the stack is deeper than the old limit at this moment
-            sys.setrecursionlimit(theirs)
+            sys.setrecursionlimit(original)
 
 
 class interrupt_safe_exit:
     """Decorates an `__exit__`, so that `_abandon` runs even if an interrupt keeps it from starting.
 
     No Python function can guard its own first instruction. But a `with` statement looks up `__exit__` before it calls
-    `__enter__`, and drops what it got as soon as the statement is left. A weak reference to that is the guard.
+    `__enter__`, and drops the bound method as soon as the statement is left. So a weak reference to the bound method
+    calls `_abandon`, unless `__exit__` has finished by then.
     """
 
     def __init__(self, method: Callable[..., bool]) -> None:
@@ -90,13 +79,13 @@ class interrupt_safe_exit:
 
         def run(*exception: Any) -> bool:
             is_handled = self._method(manager, *exception)
-            guard.clear()  # the callback must not run for nothing: an interrupt inside it would be lost
+            guard.clear()  # cancels the callback, in which Python would swallow an interrupt
             return is_handled
 
         def abandon(_: object) -> None:
             guard.clear()
             manager._abandon()
 
-        bound = functools.partial(run)  # a C object, to which no frame of a traceback refers
+        bound = functools.partial(run)  # a traceback's frame would keep `run` itself alive
         guard.append(weakref.ref(bound, abandon))
         return bound

@@ -40,7 +40,7 @@ def checked(
     until: str | None = None,
     quiet: bool = False,
 ) -> Options:
-    """Options, or an error that names the wrong one."""
+    """The arguments of `explorer.trace` as `Options`, or an error that names the wrong argument."""
     globs = tuple(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else (keep,)
     if not all(isinstance(glob, str) for glob in globs):
         raise ExplorerTypeError(f"keep takes module paths or globs, such as ['model.h.*'], not {_brief(keep)}.")

@@ -1,8 +1,6 @@
 """What `until="nan"` watches: the loss and the gradient norm of each step, read with one synchronisation."""
 
 import math
-import sys
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,19 +9,20 @@ import torch
 from torch import Tensor
 
 from explorer.graph.model import NonFinite, StepMetrics
+from explorer.graph.progress import ProgressLine
 from explorer.runtime._torch.dispatch import no_modes
+from explorer.runtime._torch.distributed import local
 from explorer.runtime._torch.tensors import address_of, counter_of
 from explorer.runtime.core import distributed
 from explorer.runtime.core.arguments import tensors_in
 from explorer.runtime.core.operators import Operator
-from explorer.runtime.recording.steps import BackwardPass
+from explorer.runtime.recording.steps import EndedBackward
 
-_LATEST = 200  # steps that the history holds one by one
-_EARLIER = 400  # at most this many stand for all the steps before those
-_MOST_UNREAD = 64  # backward passes
-_COLLAPSED_SCALE = 2.0**-16  # gradients that are not finite even at this scale have not overflowed
-_SECONDS_QUIET = 2.0
-_TESTS = ("aten.isnan.default", "aten.isinf.default", "aten._local_scalar_dense.default")  # `isfinite` is `x == x`
+_LATEST_STEPS = 200  # the history holds each of these
+_EARLIER_STEPS = 400  # at most this many are kept of all the steps before the latest
+_MOST_UNREAD = 64  # measurements that may wait on the device
+_COLLAPSED_SCALE = 2.0**-16  # below this, a GradScaler's scale is not to blame for gradients that are not finite
+_FINITENESS_TESTS = ("aten.isnan.default", "aten.isinf.default", "aten._local_scalar_dense.default")
 
 
 class _Reading(NamedTuple):
@@ -40,25 +39,25 @@ class NanWatch:
     def __init__(self, *, quiet: bool) -> None:
         self.found: NonFinite | None = None
         self.has_overflowed = False  # in this step, so that the GradScaler will skip it
-        self.has_measured = False  # any gradient or loss at all
+        self.has_measured = False  # there has been a gradient or a loss
         self._unread: list[_Reading] = []
-        self._leaves: dict[int, Tensor] = {}  # of this step
-        self._measured: set[tuple[int, int | None]] = set()  # the gradients, as they were then
+        self._leaves: dict[int, Tensor] = {}  # the tensors that got a gradient in this step, by id
+        self._measured_gradients: set[tuple[int, int | None]] = set()  # their addresses and versions
         self._outputs: list[Tensor] = []  # for each output of the model, whether it holds a NaN
         self._tested: list[Tensor] = []  # numbers that the code has looked at since the last backward pass
         self._weights: dict[int, Tensor] = {}  # the leaves of the step before
         self._is_scaled = False
         self._loss: float | None = None
         self._norm: float | None = None
-        self._series: dict[str | None, _Series] = {}
-        self._progress = None if quiet else _Progress()
+        self._histories: dict[str | None, _History] = {}
+        self._progress = None if quiet else ProgressLine()
 
     @property
     def is_in_step(self) -> bool:
         """Whether a backward pass has run since the last step ended."""
         return bool(self._unread or self._leaves) or self._loss is not None
 
-    def note_backward(self, backward: BackwardPass, *, can_wait: bool) -> None:
+    def note_backward(self, backward: EndedBackward, *, can_wait: bool) -> None:
         """Measure a pass. `can_wait` says that `before_update` will be called before the weights are written."""
         self.has_measured, self._outputs, self._is_scaled = True, [], backward.scale is not None
         self._leaves, self._tested = self._leaves | backward.leaves, []
@@ -71,19 +70,20 @@ class NanWatch:
         if not self.has_measured:
             with no_modes(), torch.no_grad():
                 floats = (each for each in tensors_in(output) if each.is_floating_point() and _is_dense(each))
-                self._outputs += [_local(each).isnan().any() for each in floats]
+                self._outputs += [local(each).isnan().any() for each in floats]
 
     def note_test(self, operator: Operator, args: Any) -> None:
         """Watch a differentiable number that the code looks at before backward, as in `if loss.isnan(): break`."""
-        is_test = operator.name in _TESTS or (operator.name == "aten.eq.Tensor" and args[0] is args[1])
+        is_isfinite = operator.name == "aten.eq.Tensor" and args[0] is args[1]  # torch computes that from `x == x`
+        is_test = is_isfinite or operator.name in _FINITENESS_TESTS
         if is_test and args[0].requires_grad and args[0].numel() == 1 and len(self._tested) < _MOST_UNREAD:
             with no_modes():
                 self._tested.append(args[0].detach().clone())
 
     def before_update(self, parameters: Iterable[Tensor]) -> None:
-        """Read the measurements, and one more if the gradients have been clipped or set by hand since."""
+        """Read the measurements. Gradients that have been clipped or set by hand since backward are measured again."""
         held = {id(each): each for each in parameters if each.grad is not None}
-        if not self._is_scaled and not _states(held.values()) <= self._measured:
+        if not self._is_scaled and not _gradient_versions(held.values()) <= self._measured_gradients:
             self.has_measured = True
             self._leaves |= held
             self._measure(None, None)
@@ -91,13 +91,16 @@ class NanWatch:
         self.read()
 
     def read(self, *, last_is_repeat: bool = False) -> None:
-        """Fetch the numbers, and set `found` if one is not finite."""
+        """Fetch the numbers, and set `found` if one is not finite.
+
+        With `last_is_repeat`, the last norm may be of clipped gradients, so the history keeps the norm before it.
+        """
         readings, self._unread = self._unread, []
         numbers = iter(_fetch([each for reading in readings for each in reading if each is not None]))
         for reading in readings:
             loss, norm, scale = (None if each is None else next(numbers) for each in reading)
             if norm == math.inf:  # the squares of finite gradients may have overflowed
-                [norm] = _fetch([_norm(self._gradients(), torch.float64)])
+                [norm] = _fetch([_total_norm(self._gradients(), torch.float64)])
             if loss is not None and not math.isfinite(loss):
                 self.found = self.found or "loss"
             elif norm is not None and not math.isfinite(norm):
@@ -106,11 +109,12 @@ class NanWatch:
                 self.has_overflowed = scale is not None
             if loss is not None:
                 self._loss = loss + (self._loss or 0)  # the parts of an accumulated batch add up
-            if norm is not None and not (last_is_repeat and reading is readings[-1] and self._norm is not None):
+            is_repeat = last_is_repeat and reading is readings[-1] and self._norm is not None
+            if norm is not None and not is_repeat:
                 self._norm = norm / (scale or 1)
 
     def read_outputs(self) -> None:
-        """Set `found` if the model has returned a NaN. Infinities there are as a rule a mask."""
+        """Set `found` if the model has returned a NaN. An infinity in the output is usually a mask."""
         outputs, self._outputs = self._outputs, []
         if any(_fetch(outputs)):
             self.found = self.found or "output"
@@ -123,27 +127,27 @@ class NanWatch:
 
     def has_bad_weights(self) -> bool:
         """Whether the last update, which no loss has followed, may have spoiled a weight."""
-        return not math.isfinite(*_fetch([_norm(weight.detach() for weight in self._weights.values())]))
+        return not math.isfinite(*_fetch([_total_norm(weight.detach() for weight in self._weights.values())]))
 
     def end_step(self, number: int, optimizer: str | None) -> None:
         """Add the step to the history, and get ready for the next."""
         loss, norm = (each if each is not None and math.isfinite(each) else None for each in (self._loss, self._norm))
         metrics = StepMetrics(number, loss, norm, optimizer)
         if loss is not None or norm is not None:
-            self._series.setdefault(optimizer, _Series()).add(metrics)
+            self._histories.setdefault(optimizer, _History()).add(metrics)
         if self._progress:
-            self._progress.show(metrics)
+            self._progress.show(_progress_text(metrics))
         self._weights = self._leaves or self._weights
         self.forget_step()
 
     def forget_step(self) -> None:
         """Start the step's measurements afresh."""
-        self._leaves, self._measured, self._loss, self._norm = {}, set(), None, None
+        self._leaves, self._measured_gradients, self._loss, self._norm = {}, set(), None, None
         self.has_overflowed = False
 
     def forget_history(self) -> None:
         """Drop the earlier steps, which were counted in another way."""
-        self._series = {}
+        self._histories = {}
 
     def forget_loss(self) -> None:
         """Let the next loss replace this one, as when an optimizer evaluates its closure again."""
@@ -153,21 +157,21 @@ class NanWatch:
         """Let go of all tensors, and give the history."""
         self._unread, self._outputs, self._tested, self._leaves, self._weights = [], [], [], {}, {}
         if self._progress:
-            self._progress.clear()
-        kept = (each for series in self._series.values() for each in (*series.earlier, *series.latest))
+            self._progress.close()
+        kept = (each for series in self._histories.values() for each in (*series.earlier, *series.latest))
         return tuple(sorted(kept, key=lambda each: each.step))
 
     def _measure(self, loss: Tensor | None, scale: Tensor | None) -> None:
         with no_modes():
             copy = None if loss is None else loss.detach().clone()
-        self._unread.append(_Reading(copy, _norm(self._gradients()), scale))
-        self._measured = _states(self._leaves.values())
+        self._unread.append(_Reading(copy, _total_norm(self._gradients()), scale))
+        self._measured_gradients = _gradient_versions(self._leaves.values())
 
     def _gradients(self) -> list[Tensor]:
         return [leaf.grad for leaf in self._leaves.values() if leaf.grad is not None]
 
 
-def _states(leaves: Iterable[Tensor]) -> set[tuple[int, int | None]]:
+def _gradient_versions(leaves: Iterable[Tensor]) -> set[tuple[int, int | None]]:
     return {(address_of(leaf.grad), counter_of(leaf.grad)) for leaf in leaves if leaf.grad is not None}
 
 
@@ -175,40 +179,39 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
 
 
-def _local(tensor: Any) -> Tensor:
-    return tensor.to_local() if distributed.is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
-
-
-def _norm(tensors: Iterable[Tensor], dtype: torch.dtype | None = None) -> Tensor | None:
-    """The 2-norm of all the tensors together. Those that are sharded over ranks are reduced, so all ranks agree."""
+def _total_norm(tensors: Iterable[Tensor], dtype: torch.dtype | None = None) -> Tensor | None:
+    """The 2-norm of all the tensors together. The norms of DTensors are reduced, so all ranks agree."""
     with no_modes(), torch.no_grad():
         dense = (each.coalesce().values() if each.is_sparse else each for each in tensors if not each.is_meta)
-        norms: list[Any] = [_norm_of(each, dtype) for each in dense]
+        norms: list[Any] = [_norm_of_one(each, dtype) for each in dense]
         sharded = [norm for norm in norms if distributed.is_dtensor(norm)]
         norms = [norm for norm in norms if not distributed.is_dtensor(norm)] + [norm.full_tensor() for norm in sharded]
         return torch.stack([norm.to(norms[0].device) for norm in norms]).norm() if norms else None
 
 
-def _norm_of(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    tensor = tensor.abs() if tensor.is_complex() else tensor if _is_dense(tensor) else tensor.values()
-    if dtype is not None and tensor.device.type == "mps":  # it has no float64
+def _norm_of_one(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if tensor.is_complex():
+        tensor = tensor.abs()
+    elif not _is_dense(tensor):
+        tensor = tensor.values()
+    if dtype is not None and tensor.device.type == "mps":  # MPS has no float64
         tensor = tensor.cpu()
     dtype = dtype or torch.promote_types(tensor.dtype, torch.float32)
     if type(tensor) is Tensor and tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous():
-        return tensor.view(-1).dot(tensor.view(-1)).sqrt()  # several times faster there
+        return tensor.view(-1).dot(tensor.view(-1)).sqrt()  # on the CPU, several times faster than `vector_norm`
     return torch.linalg.vector_norm(tensor, dtype=dtype)  # type: ignore[no-any-return]
 
 
 def _fetch(numbers: Sequence[Tensor | None]) -> list[float]:
-    """The numbers on the host, for the price of one synchronisation. None stands for a norm of nothing."""
+    """The numbers on the host, for the price of one synchronisation. None, the norm of no tensors, becomes 0."""
     with no_modes(), torch.no_grad():
-        tensors = [torch.zeros(()) if each is None else _local(each).real.reshape(()) for each in numbers]
+        tensors = [torch.zeros(()) if each is None else local(each).real.reshape(()) for each in numbers]
         device = next((each.device for each in tensors if not each.is_cpu), None)
         return torch.stack([each.to(device) for each in tensors]).tolist() if tensors else []
 
 
-class _Series:
-    """One optimizer's history. Of each stretch of the earlier steps, it keeps the one with the largest norm."""
+class _History:
+    """One optimizer's steps. Of each equal stretch of the earlier steps, the one with the largest norm is kept."""
 
     def __init__(self) -> None:
         self.earlier: list[StepMetrics] = []
@@ -217,9 +220,9 @@ class _Series:
 
     def add(self, metrics: StepMetrics) -> None:
         self.latest.append(metrics)
-        if len(self.latest) > _LATEST:
+        if len(self.latest) > _LATEST_STEPS:
             self._keep(self.latest.popleft())
-        if len(self.earlier) > _EARLIER:
+        if len(self.earlier) > _EARLIER_STEPS:
             old, self.earlier, self._stretch = self.earlier, [], self._stretch * 2
             for each in old:
                 self._keep(each)
@@ -232,38 +235,7 @@ class _Series:
             self.earlier[-1] = metrics
 
 
-class _Progress:
-    """One line, once a run has lasted a while. A notebook or a terminal overwrites it, and a log gets few."""
-
-    def __init__(self) -> None:
-        self._next = time.monotonic() + _SECONDS_QUIET
-        self._in_notebook = type(sys.stderr).__module__.startswith(("ipykernel", "google.colab"))
-        self._output: Any = None  # a notebook's. Text on stderr would leave an empty red box behind
-        self._width = 0  # of the line that a terminal is showing
-
-    def show(self, metrics: StepMetrics) -> None:
-        if (now := time.monotonic()) < self._next:
-            return
-        numbers = {"loss": metrics.loss, "gradient norm": metrics.gradient_norm}
-        line = f"explorer: no NaN up to step {metrics.step:,}"
-        line += "".join(f", {name} {number:.4g}" for name, number in numbers.items() if number is not None)
-        self._next = now + 1
-        if self._output is not None:
-            self._output.update({"text/plain": line}, raw=True)
-        elif self._in_notebook:
-            from IPython.display import display
-
-            self._output = display({"text/plain": line}, raw=True, display_id=True)
-        elif sys.stderr.isatty():
-            print(f"\r{line:{self._width}}", end="", file=sys.stderr, flush=True)
-            self._width = max(len(line), self._width)
-        else:
-            print(line, file=sys.stderr, flush=True)
-            self._next = now + 30
-
-    def clear(self) -> None:
-        if self._output is not None:
-            self._output.update({}, raw=True)
-        elif self._width:
-            print(f"\r{'':{self._width}}\r", end="", file=sys.stderr, flush=True)
-        self._output, self._width = None, 0
+def _progress_text(metrics: StepMetrics) -> str:
+    numbers = {"loss": metrics.loss, "gradient norm": metrics.gradient_norm}
+    known = "".join(f", {name} {number:.4g}" for name, number in numbers.items() if number is not None)
+    return f"explorer: no NaN up to step {metrics.step:,}{known}"

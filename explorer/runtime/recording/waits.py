@@ -1,4 +1,4 @@
-"""The waits for a device that are no operator, as the profile function sees them. `assembly/waits.py` has the rest."""
+"""Calls that wait for a device without running an operator. `wall.py` sees them; `assembly/waits.py` has the rest."""
 
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -16,31 +16,32 @@ _SYNCHRONISING = (
     torch.cuda.Event.synchronize,
     torch.cuda.Stream.synchronize,
 )
-_PRINT = torch.Tensor.__repr__.__code__  # it turns dispatch modes off
-# By the id of their code.
-FUNCTIONS: dict[int, WaitCause] = {id(each.__code__): "synchronize" for each in _SYNCHRONISING}
-FUNCTIONS[id(_PRINT)] = "print"
-METHODS = frozenset({"tolist", "cpu", "numpy", "to"})
-NAMES = frozenset({"tolist", "cpu", "numpy", "synchronize"})  # code that mentions one may wait without an operator
+_PRINT = torch.Tensor.__repr__.__code__  # printing turns dispatch modes off
+# The Python functions that wait, by the id of their code.
+CAUSES_BY_CODE: dict[int, WaitCause] = {id(each.__code__): "synchronize" for each in _SYNCHRONISING}
+CAUSES_BY_CODE[id(_PRINT)] = "print"
+COPYING_METHODS = frozenset({"tolist", "cpu", "numpy", "to"})
+_WAITING_NAMES = frozenset({"tolist", "cpu", "numpy", "synchronize"})
 
 
 def cause_of_method(method: Any, caller: FrameType) -> WaitCause | None:
-    """Whether one of `METHODS` would copy a tensor to the host. From a device, that copy is an operator."""
+    """A wait if one of `COPYING_METHODS` is called on a CPU tensor. On a device, the copy shows as an operator."""
     tensor = method.__self__
-    if not issubclass(type(tensor), torch.Tensor) or (method.__name__ == "to" and "cpu" not in caller.f_code.co_consts):
+    may_go_to_host = method.__name__ != "to" or "cpu" in caller.f_code.co_consts
+    if not (issubclass(type(tensor), torch.Tensor) and may_go_to_host):
         return None
     with no_torch_function():
         return "copy" if tensor.is_cpu else None
 
 
-def is_on_device(frame: FrameType) -> bool:
+def prints_device_tensor(frame: FrameType) -> bool:
     """Whether a frame prints a device's tensor."""
     with no_torch_function():
         return frame.f_code is _PRINT and not frame.f_locals["self"].is_cpu
 
 
-def is_of_the_step(frame: FrameType | None, place: Place) -> bool:
-    """Whether a wait counts. A loader works on the host, and printing counts once for all that it reads."""
+def counts_as_wait(frame: FrameType | None, place: Place) -> bool:
+    """False in a DataLoader, which works on the host, and inside the printing of a tensor, which counts once."""
     while frame is not None and origin_of(frame.f_code.co_filename) == "torch":
         if frame.f_code is _PRINT:
             return False
@@ -49,7 +50,7 @@ def is_of_the_step(frame: FrameType | None, place: Place) -> bool:
 
 
 def callers(frame: FrameType | None) -> tuple[tuple[CodeType, int] | None, tuple[CodeType, int] | None]:
-    """The code and instruction of the innermost frame outside torch, and of the innermost one of the user's."""
+    """The code and instruction of the innermost frame outside torch, and of the innermost frame of the user's code."""
     outside = None
     while frame is not None:
         origin = origin_of(frame.f_code.co_filename)
@@ -61,8 +62,8 @@ def callers(frame: FrameType | None) -> tuple[tuple[CodeType, int] | None, tuple
     return outside, None
 
 
-def may_follow(frame: FrameType | None, last: FrameType | None) -> bool:
-    """Whether `frame`, its callers up to `last`, or the global functions that those name, mention such a wait."""
+def may_wait_later(frame: FrameType | None, last: FrameType | None) -> bool:
+    """Whether one of `_WAITING_NAMES` is in `frame`, its callers up to `last`, or a global function that they name."""
     while frame is not None:
         named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
         codes = [frame.f_code, *(each.__code__ for each in named if type(each) is FunctionType)]
@@ -74,4 +75,4 @@ def may_follow(frame: FrameType | None, last: FrameType | None) -> bool:
 
 def _mentions_wait(code: CodeType) -> bool:
     inner = (each for each in code.co_consts if type(each) is CodeType and each.co_name.startswith("<"))
-    return not NAMES.isdisjoint(code.co_names) or any(map(_mentions_wait, inner))
+    return not _WAITING_NAMES.isdisjoint(code.co_names) or any(map(_mentions_wait, inner))

@@ -1,9 +1,10 @@
 """Wall time: which lines of the user's code the time passes in, without our own overhead.
 
-Python's profile function reports each call and return, and the time since the last report goes to the lines that are
-on the stack. Debuggers and coverage use the trace function, which is left alone. A thread samples the stack for the
-stretches in which nothing is called. In a hot loop of Python the profile function would cost more than the code, so
-it comes off and the samples take over until the loop's function returns, or an operator or a module starts.
+Python calls the profile function at each call and return (an *event*), and the time since the last event is charged
+to the lines that are on the stack. Debuggers and coverage use the trace function, which is left alone. A thread samples
+the stack during the stretches in which nothing is called. In a hot loop of Python the profile function would cost more
+than the code, so it is removed, and the samples take over until the loop's function returns, or an operator or a module
+starts.
 """
 
 import functools
@@ -29,37 +30,43 @@ from explorer.runtime.recording.records import Activity, FrameRecord, Place, Wai
 
 _RESOLUTION = 20e-6  # a shorter stretch is added to the next one, since reading the stack costs microseconds
 _SAMPLING_PERIOD = 2e-3
-_HOT = 4000  # reports without an operator that make a hot loop
-_STILL_HOT = 200  # the same, just after a hot function has returned to what may be a loop around it
-_CAN_MUTE = sys.version_info < (3, 12)  # later, Python instruments all code again when the profile function changes
+_HOT_EVENTS = 4000  # this many events without an operator make a hot loop
+_EVENTS_TO_STAY_HOT = 200  # the same after a hot function has returned, since its caller may be a loop too
+# From 3.12 on, Python instruments all code again whenever the profile function changes.
+_CAN_REMOVE_CHEAPLY = sys.version_info < (3, 12)
+# Where the stack shows several activities, the first of these gets the time.
 _PRECEDENCE: tuple[Activity, ...] = ("overhead", "compile", "import", "loader", "iterator")
 _EVENT_LOOP = id(BaseEventLoop.run_forever.__code__), id(BaseEventLoop.run_until_complete.__code__)
-_DATA, _MODULES = torch.utils.data.__path__[0], (torch.nn.__path__[0], torch.optim.__path__[0])
+_DATA_FOLDER, _MODULE_FOLDERS = torch.utils.data.__path__[0], (torch.nn.__path__[0], torch.optim.__path__[0])
 
 
 class WallClock:
-    """Divides the time from `start` on between places. Its readings leave out the overhead so far."""
+    """Charges the time from `start` on to `Place`s. A *reading* is the time minus our own overhead so far."""
 
-    def __init__(self, on_wait: Callable[[FrameType], tuple[FrameRecord | None, int]]) -> None:
-        """`on_wait` gives the record of the frame that a wait is in, and the moment."""
+    def __init__(self, locate: Callable[[FrameType], tuple[FrameRecord | None, int]]) -> None:
+        """For a frame that waits for a device, `locate` gives the frame's record and the present moment."""
         self.log = WallLog()
         self._overhead = self._overhead_before = 0.0  # so far, and when the log began
         self._event_cost, self._resolution = 0.0, _RESOLUTION
         self._root: FrameType | None = None
-        self._on_wait, self._now, self._thread = on_wait, time.perf_counter, threading.get_ident()
-        self._pauses, self._paused_at = 1, 0.0
-        self._last = 0.0  # the reading up to which time has been given out
-        self._events = 0
+        self._locate, self._now, self._thread = locate, time.perf_counter, threading.get_ident()
+        self._pauses, self._paused_at = 1, 0.0  # pauses nest
+        self._charged_until = 0.0  # a reading
+        self._event_count = 0  # since the last operator
         self._is_running = False
-        self._is_muted = False  # the profile function is off for the length of a pause
-        self._starts: dict[int, float] = {}  # by the id of a running frame
+        self._is_removed_for_pause = False  # the profile function is off until `resume`
+        self._call_starts: dict[int, float] = {}  # readings, by the id of a running frame
         self._samples: list[tuple[float, Place]] = []
 
     def start(self, installation: Installation) -> None:
         """Run until the installation is removed."""
 
         def before_module(module: Any, args: Any) -> None:
-            if not torch.compiler.is_compiling() and self._events >= _HOT and threading.get_ident() == self._thread:
+            if (
+                not torch.compiler.is_compiling()
+                and self._event_count >= _HOT_EVENTS
+                and threading.get_ident() == self._thread
+            ):
                 self.pause()
                 self.resume(sys._getframe(1))
 
@@ -67,25 +74,26 @@ class WallClock:
         sampler = threading.Thread(target=self._sample, name="explorer-clock", daemon=True)
         installation.add_forward_pre_hook(before_module)
         installation.on_removal(lambda: self._stop(sampler))
-        self._event_cost, self._is_running = 0.0 if sys.getprofile() else WallClock._cost_of_event(), True
+        self._event_cost = 0.0 if sys.getprofile() else WallClock._cost_of_event()
+        self._is_running = True
         sampler.start()
-        self._listen()
+        self._install_profile_function()
         self._paused_at = self._now()
-        self._last, self._pauses = self._paused_at - self._overhead, self._pauses - 1
+        self._charged_until, self._pauses = self._paused_at - self._overhead, self._pauses - 1
 
     def switch(self, log: WallLog, root: FrameType | None) -> None:
         """While paused: end the log, and go on in another. Frames above `root` are no part of the traced code."""
         if self._is_running and self._samples:
-            self._give_out(self._paused_at - self._overhead, Place("overhead", ()))
+            self._charge(self._paused_at - self._overhead, Place("overhead", ()))
         self.log.overhead, self._overhead_before = self._overhead - self._overhead_before, self._overhead
         self.log, self._root, log.is_sampled = log, root, self.log.is_sampled
 
     @staticmethod
     @functools.cache
     def _cost_of_event() -> float:
-        """The seconds that one report adds before and after `on_event` can read a clock."""
+        """The seconds that one event adds before and after `on_event` can read a clock."""
         clock = WallClock(lambda frame: (None, 0))
-        clock._pauses, clock._resolution, clock._events = 0, math.inf, -sys.maxsize
+        clock._pauses, clock._resolution, clock._event_count = 0, math.inf, -sys.maxsize
 
         def four_events() -> int:
             return len("")
@@ -106,30 +114,30 @@ class WallClock:
             sampler.join()
 
     def pause(self) -> None:
-        """Our own work begins."""
+        """Count the time from now until `resume` as our own overhead."""
         self._pauses += 1
         if self._pauses == 1:
             self._paused_at = self._now()
-            if _CAN_MUTE and sys.getprofile() == self.on_event:
-                self._is_muted = True
+            if _CAN_REMOVE_CHEAPLY and sys.getprofile() == self.on_event:
+                self._is_removed_for_pause = True
                 sys.setprofile(None)
 
     def resume(self, frame: FrameType | None, operator_seconds: float = 0.0, cost: float = 0.0) -> None:
-        """Our work is over. An operator took `operator_seconds` of it, and `cost` passed outside the pause."""
+        """End a pause, of which an operator took `operator_seconds`. `cost` is overhead from outside the pause."""
         if self._pauses == 1 and self._is_running:
-            log, is_home = self.log, threading.get_ident() == self._thread
-            place = self._place(frame if is_home else sys._current_frames().get(self._thread))
+            log, is_traced_thread = self.log, threading.get_ident() == self._thread
+            place = self._place_of(frame if is_traced_thread else sys._current_frames().get(self._thread))
             self._overhead += cost
-            self._give_out(self._paused_at - self._overhead, place)
+            self._charge(self._paused_at - self._overhead, place)
             if operator_seconds:
                 log.seconds[Place("operator", place.lines)] += operator_seconds
-            if is_home and self._is_muted and sys.getprofile() is None:
+            if is_traced_thread and self._is_removed_for_pause and sys.getprofile() is None:
                 sys.setprofile(self.on_event)
-            elif is_home and sys.getprofile() != self.on_event:
-                self._listen(frame)
-            self._is_muted = False
-            self._events, self._last = 0, self._last + operator_seconds
-            self._overhead = self._now() - self._last
+            elif is_traced_thread and sys.getprofile() != self.on_event:
+                self._install_profile_function(frame)
+            self._is_removed_for_pause = False
+            self._event_count, self._charged_until = 0, self._charged_until + operator_seconds
+            self._overhead = self._now() - self._charged_until
         self._pauses -= 1
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
@@ -137,85 +145,88 @@ class WallClock:
         if self._pauses:
             return
         now, log = self._now() - self._overhead, self.log
-        self._events += 1
+        self._event_count += 1
         running: FrameType | None = frame
         wait = None
         if event == "call":
-            running, self._starts[id(frame)] = frame.f_back, now
-            wait = waits.FUNCTIONS.get(id(frame.f_code))
+            running, self._call_starts[id(frame)] = frame.f_back, now
+            wait = waits.CAUSES_BY_CODE.get(id(frame.f_code))
         elif event == "c_call":
-            if function.__name__ in waits.METHODS:
+            if function.__name__ in waits.COPYING_METHODS:
                 wait = waits.cause_of_method(function, frame)
         elif event == "return":
-            start, record = self._starts.pop(id(frame), None), frame.f_trace
+            start, record = self._call_starts.pop(id(frame), None), frame.f_trace
             if start is not None and type(record) is FrameRecord:
                 log.calls[record] += max(now - start, 0.0)
-        is_hot = self._events >= _HOT and event in ("call", "c_call")
-        if wait or is_hot or abs(now - self._last) > self._resolution:
+        is_hot = self._event_count >= _HOT_EVENTS and event in ("call", "c_call")
+        if wait or is_hot or abs(now - self._charged_until) > self._resolution:
             self._pauses += 1
             try:
-                place = self._place(running)
-                self._give_out(now, place)
-                if wait and running and waits.is_of_the_step(running, place):
-                    self._events = 0
+                place = self._place_of(running)
+                self._charge(now, place)
+                if wait and running and waits.counts_as_wait(running, place):
+                    self._event_count = 0
                     log.waits.append(
-                        WaitRecord(wait, waits.is_on_device(frame), *waits.callers(running), *self._on_wait(running))
+                        WaitRecord(
+                            wait, waits.prints_device_tensor(frame), *waits.callers(running), *self._locate(running)
+                        )
                     )
                 elif is_hot and running:
-                    self._stop_listening(running)
-                now = self._last
+                    self._leave_to_sampler(running)
+                now = self._charged_until
             finally:
                 self._pauses -= 1
         self._overhead = self._now() - now + self._event_cost
 
-    def _give_out(self, now: float, place: Place) -> None:
-        """Give the time since the last reading to the places that were sampled, or else to `place`."""
+    def _charge(self, now: float, place: Place) -> None:
+        """Charge the time up to the reading `now` to the places that were sampled, or else to `place`."""
         samples, self._samples = self._samples, []
         # The last sample also takes what follows it, since `place` may have only just been reached.
-        for until, sampled in [*samples[:-1], (now, samples[-1][1] if samples else place)]:
-            if (seconds := min(until, now) - self._last) > 0 and sampled.activity != "overhead":
+        last_place = samples[-1][1] if samples else place
+        for until, sampled in [*samples[:-1], (now, last_place)]:
+            if (seconds := min(until, now) - self._charged_until) > 0 and sampled.activity != "overhead":
                 self.log.seconds[sampled] += seconds
-                self._last += seconds
+                self._charged_until += seconds
 
-    def _place(self, frame: FrameType | None) -> Place:
+    def _place_of(self, frame: FrameType | None) -> Place:
         """The user's lines on the stack, innermost first, and what they are waiting for."""
         lines: list[tuple[int, int]] = []
         found, callee, root = set(), None, self._root
         can_await = root is not None and root.f_code.co_flags & inspect.CO_COROUTINE
         while frame is not None:
-            code, kind = frame.f_code, _kind_of(frame.f_code.co_filename)
+            code, kind = frame.f_code, _role_of_file(frame.f_code.co_filename)
             if kind == "user":
                 lines.append((id(code), frame.f_lasti))
                 self.log.codes[id(code)] = code
                 if callee is not None and _is_iterator(callee):
                     found.add("iterator")
-            elif kind and not (kind == "overhead" and lines):
+            elif kind and not (kind == "overhead" and lines):  # our frames above the user's code only launch it
                 found.add(kind)
             if frame is root:
                 break
             callee, frame = code, frame.f_back
             if can_await and (frame is None or id(frame.f_code) in _EVENT_LOOP):  # the block is waiting at an `await`
                 callee, frame = None, root
-        if "module" in found:  # such an iterator runs a model, or runs inside one
+        if "module" in found:  # an iterator that runs a model, or runs inside a model, loads no data
             found.discard("iterator")
         return Place(next((each for each in _PRECEDENCE if each in found), "python"), tuple(lines))
 
-    def _listen(self, frame: FrameType | None = None) -> None:
-        """Install the profile function, unless a profiler has its own there."""
+    def _install_profile_function(self, frame: FrameType | None = None) -> None:
+        """Install the profile function, unless a profiler has installed another."""
         if sys.getprofile() is not None:
-            self.log.is_sampled, self._starts = True, {}
+            self.log.is_sampled, self._call_starts = True, {}
             return
-        known, self._starts = self._starts, {}
-        while frame is not None:  # it has missed some calls and returns
-            self._starts[id(frame)], frame = known.get(id(frame), self._last), frame.f_back
+        known, self._call_starts = self._call_starts, {}
+        while frame is not None:  # calls and returns were missed while the profile function was off
+            self._call_starts[id(frame)], frame = known.get(id(frame), self._charged_until), frame.f_back
         sys.setprofile(self.on_event)
 
-    def _stop_listening(self, frame: FrameType) -> None:
+    def _leave_to_sampler(self, frame: FrameType) -> None:
         """Leave a hot loop in `frame` to the sampler, unless a wait could then be missed."""
         is_plain = frame is not self._root and not frame.f_code.co_flags & inspect.CO_GENERATOR
         can_watch_exit = is_plain and frame.f_trace is None and sys.gettrace() is None
-        if waits.may_follow(frame, frame if can_watch_exit else self._root):
-            self._events = _HOT - _STILL_HOT
+        if waits.may_wait_later(frame, frame if can_watch_exit else self._root):
+            self._event_count = _HOT_EVENTS - _EVENTS_TO_STAY_HOT
             return
         if can_watch_exit:
             frame.f_trace = _OnExit(self._after_hot_function)
@@ -225,17 +236,19 @@ class WallClock:
         if not self._pauses and threading.get_ident() == self._thread and sys.getprofile() is None:
             self.pause()
             self.resume(caller)
-            self._events = _HOT - _STILL_HOT
+            self._event_count = _HOT_EVENTS - _EVENTS_TO_STAY_HOT
 
     def _sample(self) -> None:
         while self._is_running:
             sleep(_SAMPLING_PERIOD)
-            now, last = self._now() - self._overhead, self._last
+            now, last = self._now() - self._overhead, self._charged_until
             if not self._pauses and now - last > _SAMPLING_PERIOD / 2:
-                place, samples = self._place(sys._current_frames().get(self._thread)), self._samples
-                if last == self._last and place.activity != "overhead":
-                    repeats = bool(samples) and samples[-1][1] == place
-                    samples[len(samples) - repeats :] = [(now, place)]
+                place, samples = self._place_of(sys._current_frames().get(self._thread)), self._samples
+                if last == self._charged_until and place.activity != "overhead":
+                    if samples and samples[-1][1] == place:
+                        samples[-1] = now, place
+                    else:
+                        samples.append((now, place))
 
 
 def _least_seconds(action: Callable[[], object], clock: Callable[[], float] = perf_counter) -> float:
@@ -250,7 +263,7 @@ def _least_seconds(action: Callable[[], object], clock: Callable[[], float] = pe
 
 
 class _OnExit:
-    """Sits in a frame's `f_trace` slot, and so dies when the function returns."""
+    """Runs an action when a function returns. It is put in the frame's `f_trace` slot, so it dies with the frame."""
 
     def __init__(self, action: Callable[[FrameType | None], None]) -> None:
         self._action = action
@@ -263,17 +276,19 @@ class _OnExit:
 
 
 @functools.cache
-def _kind_of(filename: str) -> str | None:
+def _role_of_file(filename: str) -> str | None:
     """What it means to have a frame of this file on the stack."""
     if origin_of(filename) == "user":
         return "user"
-    if filename.startswith(_DATA):
+    if filename.startswith(_DATA_FOLDER):
         return "loader"
-    if filename.startswith(_MODULES):
+    if filename.startswith(_MODULE_FOLDERS):
         return "module"
     if filename.startswith("<frozen importlib"):
         return "import"
-    return "overhead" if filename.startswith(PACKAGE) else "compile" if is_compiler_file(filename) else None
+    if filename.startswith(PACKAGE):
+        return "overhead"
+    return "compile" if is_compiler_file(filename) else None
 
 
 def _is_iterator(code: CodeType) -> bool:

@@ -312,8 +312,9 @@ def test_an_interrupt_shows_the_latest_whole_step_and_an_error_its_own(error):
 
 
 def test_only_the_latest_steps_are_held_and_progress_shows(monkeypatch, capsys):
-    for name, value in (("_LATEST", 4), ("_EARLIER", 4), ("_SECONDS_QUIET", 0)):
+    for name, value in (("_LATEST_STEPS", 4), ("_EARLIER_STEPS", 4)):
         monkeypatch.setattr(until, name, value)
+    monkeypatch.setattr("explorer.graph.progress.SECONDS_QUIET", 0)
     logs = []
 
     def data():
