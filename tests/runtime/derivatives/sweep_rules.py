@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from explorer.api.exclusions import exclusions
 from explorer.runtime.derivatives.rules import operator_rule, overwritten_outputs
+from tests.cases.operator_samples import sample_inputs
 from tests.sweeps import chosen
 
 CALLS_PER_OPERATOR = 12
@@ -44,7 +45,7 @@ def collect(entries):
             continue
         torch.manual_seed(0)
         random.seed(0)
-        samples = list(entry.sample_inputs("cpu", torch.float32))
+        samples = list(sample_inputs(entry, torch.float32))
         for sample in samples[:: max(1, len(samples) // 3)][:4]:
             for variant in (entry.op or entry.method_variant, entry.inplace_variant):
                 try:

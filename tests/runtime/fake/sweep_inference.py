@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 import explorer
 from explorer import MetaInfo
 from explorer.graph.meta import evaluate
+from tests.cases.operator_samples import sample_inputs
 from tests.sweeps import chosen
 
 SAMPLES = 6  # of each entry with and without gradients, spread over its first hundred
@@ -28,7 +29,7 @@ def samples(entry, count):
         return
     dtype = torch.float32 if torch.float32 in dtypes else min(dtypes, key=str)
     for grad in (False, True) if entry.supports_autograd and dtype.is_floating_point else (False,):
-        found = list(itertools.islice(entry.sample_inputs("cpu", dtype, requires_grad=grad), 100))
+        found = list(itertools.islice(sample_inputs(entry, dtype, requires_grad=grad), 100))
         yield from random.Random(grad).sample(found, min(count, len(found)))
 
 

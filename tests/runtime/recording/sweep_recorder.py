@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import explorer
+from tests.cases.operator_samples import sample_inputs
 from tests.cases.outcomes import check, data
 from tests.sweeps import chosen
 
@@ -44,7 +45,7 @@ def samples(entry):
     """The first, a middle and the last, since the first are often trivial."""
     torch.manual_seed(0)
     random.seed(0)
-    found = list(entry.sample_inputs("cpu", torch.float32, requires_grad=entry.supports_autograd))
+    found = list(sample_inputs(entry, torch.float32, requires_grad=entry.supports_autograd))
     return [found[index] for index in sorted({0, len(found) // 2, len(found) - 1})] if found else []
 
 
