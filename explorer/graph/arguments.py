@@ -13,7 +13,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def arguments(op: Op) -> dict[str, Argument]:
-    """The non-tensor arguments by name. One that is no number, bool, None or flat list stays a string, as a dtype does.
+    """The non-tensor arguments by name. Any but a number, bool, None or flat list stays a string, as a dtype does.
 
     >>> arguments(Op("aten.sum.dim_IntList", 0, attributes=(("dim", "[0, -1]"), ("keepdim", "True"))))
     {'dim': (0, -1), 'keepdim': True}

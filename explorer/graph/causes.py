@@ -1,5 +1,6 @@
 """Classifies torch's exceptions, which have no error codes. The message is read here once, and never by an analysis."""
 
+import math
 import re
 
 from msgspec.structs import replace
@@ -24,14 +25,20 @@ _SAVED_TENSOR = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\]")  # as in "[torch.FloatTe
 
 def classified(failure: Failure) -> Failure:
     """A failure that torch raised, with its `cause` and what else its message tells."""
-    is_allocators = failure.type == "RuntimeError" and _OUT_OF_MEMORY.search(failure.message)
-    if is_allocators or failure.type == "OutOfMemoryError":
-        asked = _REQUEST.search(failure.message)
-        size = round(float(asked[1]) * 1024 ** " KMGTPE".index(asked[2].upper() or " ")) if asked else None
-        return replace(failure, cause="out_of_memory", requested_bytes=size)
+    is_host_out_of_memory = failure.type == "RuntimeError" and _OUT_OF_MEMORY.search(failure.message)
+    if is_host_out_of_memory or failure.type == "OutOfMemoryError":
+        return replace(failure, cause="out_of_memory", requested_bytes=_requested_bytes(failure.message))
     if failure.type not in _TORCH_RAISES:
         return failure
     cause = next((name for name, pattern in _PATTERNS.items() if re.search(pattern, failure.message, re.I)), None)
     saved = _SAVED_TENSOR.search(failure.message) if cause == "inplace" else None
     shape = tuple(map(int, re.findall(r"\d+", saved[1]))) if saved else None
     return replace(failure, cause=cause, saved_shape=shape)
+
+
+def _requested_bytes(message: str) -> int | None:
+    if not (request := _REQUEST.search(message)):
+        return None
+    number, prefix = request.groups()
+    power = "KMGTPE".index(prefix.upper()) + 1 if prefix else 0
+    return round(float(number) * math.pow(1024, power))

@@ -13,14 +13,24 @@ from explorer.graph.flow import module_of, user_site
 from explorer.graph.model import DeclaredCause, DeclaredKind, Finding, Graph, Severity
 
 _Inputs = TypeVarTuple("_Inputs")
-# What a trace must have for a check to run. "run" rules out a program that was only read from a file.
-# "loop" is two or more backward passes or steps, and "optimizer" the record of an optimizer that stepped.
-Requirement = Literal["run", "backward", "step", "optimizer", "loop", "statistics", "check"]
+# What a trace must have for a check to run. A check that could find nothing without it must not count as passed.
+Requirement = Literal[
+    "run",  # the code ran, on real or fake tensors; a program that was read from a file did not
+    "backward",  # backward was recorded to its end, or was refused
+    "step",  # an optimizer stepped, or the code updated the weights by hand
+    "optimizer",  # a `torch.optim` optimizer stepped, and its settings were recorded
+    "two_backwards",
+    "two_updates",  # one line stepped an optimizer twice
+    "three_updates",  # optimizers stepped three times in all
+    "three_steps",  # of `Graph.steps`, which may also be calls of a model
+    "statistics",
+    "check",  # it was recorded with `check=True`
+]
 REQUIREMENTS: tuple[Requirement, ...] = get_args(Requirement)
 # Findings of equal severity are listed in this order, so that a likely cause comes before its effects.
 Topic = Literal["failure", "values", "leaks", "modes", "loss", "gradients", "update", "memory", "speed", "recording"]
 TOPICS: tuple[Topic, ...] = get_args(Topic)
-# The topics that a check's report accounts for, by the names that it gives them.
+# The topics whose kinds are listed as passed or not checked, with the names that the user sees.
 FAMILIES: dict[Topic, str] = {
     "values": "NaNs and scales",
     "leaks": "leaks",
@@ -55,7 +65,7 @@ def report_at(
 
 
 def is_nan_stop(finding: Finding) -> bool:
-    """Whether it says that `until="nan"` stopped at a step that is not finite."""
+    """Whether a finding says that `until="nan"` stopped at a step that is not finite."""
     return finding.kind == "stopped" and finding.cause == "nan"
 
 
@@ -69,9 +79,9 @@ class FindingKind:
     topic: Topic = "recording"
     needs: tuple[Requirement, ...] = ()
     causes: Mapping[Any, str] | None = field(default_factory=dict)  # each one's meaning; None allows any text
-    per_parameter: bool = False  # each finding is about one parameter, so those with one cause are shown together
-    observations: tuple[str, ...] = ()  # if one of these names, or its own, was skipped, it does not count as passed
-    explains: tuple[str, ...] = ()  # kinds that are only its effects, and are left out beside its warning
+    per_parameter: bool = False  # each finding is about one parameter, and those with one cause are shown together
+    observations: tuple[str, ...] = ()  # it counts as passed only if no observation of these names was skipped
+    explains: tuple[str, ...] = ()  # kinds that would only repeat its warning, and are then left out
 
     def finding(self, report: Report) -> Finding:
         """The finding for a report. Raises ValueError for a cause that this kind does not declare."""

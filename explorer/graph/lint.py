@@ -3,18 +3,19 @@
 from collections.abc import Iterable, Iterator
 
 from explorer.graph.errors import ExplorerValueError
-from explorer.graph.model import Graph, MemoryFacts
+from explorer.graph.model import Failure, Graph, MemoryFacts
 
 
 def lint(graph: Graph) -> None:
     """Raise for the first record that breaks an invariant. A graph that passes can be analysed and drawn."""
-    for check in (_references, _calls, _ops, _values):
+    for check in (_references, _measurements, _calls, _ops, _values):
         for problem in check(graph):
             raise ExplorerValueError(f"The graph is inconsistent: {problem}.")
 
 
 def _references(graph: Graph) -> Iterator[str]:
     """Every id is in range."""
+    # For each of the graph's tables: the tables that its records point into, and the fields that do so.
     fields = {
         "calls": {"calls": "parent forward_call", "sites": "site", "values": "inputs outputs"},
         "ops": {
@@ -34,13 +35,19 @@ def _references(graph: Graph) -> Iterator[str]:
         "failure": {"calls": "call", "ops": "op forward_op", "sites": "site"},
     }
     for table, targets in fields.items():
-        records = getattr(graph, table) if table != "failure" else [graph.failure] * (graph.failure is not None)
+        records = getattr(graph, table) or ()
+        if isinstance(records, Failure):
+            records = (records,)
         for target, names in targets.items():
             size = len(getattr(graph, target))
             for name in names.split():
                 for index, record in enumerate(records):
                     if not _within(getattr(record, name), size):
                         yield f"{table}[{index}].{name} points outside the {size} {target}"
+
+
+def _measurements(graph: Graph) -> Iterator[str]:
+    """The ids and moments in the records of steps, memory and time are in range."""
     updates = [update for optimizer in graph.optimizers for update in optimizer.updates]
     if not all(_within(each.site, len(graph.sites)) and 0 <= each.end <= len(graph.ops) for each in updates):
         yield "an optimizer's step lies outside the run"

@@ -63,7 +63,7 @@ class MetaInfo:
             device = str(torch.device(device))
         except (RuntimeError, TypeError):
             raise ExplorerValueError(f"device must be such as 'cpu' or 'cuda:0', not {device!r}.") from None
-        fields = tuple(map(_checked, shape)), dtype, bool(stop_gradient), device
+        fields = tuple(map(_checked_dim, shape)), dtype, bool(stop_gradient), device
         for name, field in zip(("shape", "dtype", "stop_gradient", "device"), fields, strict=True):
             object.__setattr__(self, name, field)
 
@@ -104,7 +104,7 @@ class MetaInfo:
         return meta_text(Value(self.shape, str(self.dtype).removeprefix("torch."), self.stop_gradient, self.device))
 
 
-def _checked(dim: Any) -> Dim:
+def _checked_dim(dim: Any) -> Dim:
     if dim is None:
         return None
     if isinstance(dim, str):

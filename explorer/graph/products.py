@@ -18,7 +18,7 @@ _MOVING = re.compile(r"_?(c10d\w*|prims?|profiler|operator|builtins|dtensor|fsdp
 
 @functools.cache
 def may_multiply(name: str) -> bool:
-    """Whether an operator may do work that counts as FLOPs. One from outside aten may do anything.
+    """Whether an operator may do work that counts as FLOPs. An operator from outside aten may do anything.
 
     >>> [may_multiply(name) for name in ("aten.addmm.default", "aten.relu.default", "mylib.kernel.default")]
     [True, False, True]

@@ -73,6 +73,38 @@ def test_what_could_not_be_checked_is_not_said_to_have_passed():
     assert "Not checked: " in forward.summary()
 
 
+@pytest.mark.parametrize(
+    ("backwards", "steps", "unchecked"),
+    [
+        (2, 1, {"rebuilt_optimizer", "discarded_update", "memory_growth"}),
+        (1, 2, {"discarded_update", "memory_growth"}),
+        (1, 3, set()),
+    ],
+)
+def test_a_check_of_the_loop_passes_only_if_the_trace_is_long_enough_for_it(backwards, steps, unchecked):
+    model, x = nn.Linear(4, 1), torch.randn(8, 4)
+    optimizer = torch.optim.Adam(model.parameters())
+    with explorer.trace() as trace:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            for _ in range(backwards):
+                model(x).square().mean().backward()
+            optimizer.step()
+    for kind in ("rebuilt_optimizer", "discarded_update", "memory_growth", "no_step", "uncleared_gradient"):
+        assert ("several training steps" if kind in unchecked else "passed") in outcome(trace, kind), kind
+
+
+def test_two_optimizers_that_step_once_each_are_no_loop():
+    models, x = [nn.Linear(4, 1), nn.Linear(4, 1)], torch.randn(8, 4)
+    first, second = (torch.optim.Adam(model.parameters()) for model in models)
+    with explorer.trace() as trace:
+        (models[0](x) + models[1](x)).square().mean().backward()
+        first.step()
+        second.step()
+    for kind in ("rebuilt_optimizer", "no_step", "uncleared_gradient"):
+        assert "several training steps" in outcome(trace, kind), kind
+
+
 def test_nothing_has_passed_if_the_step_was_never_reached():
     trace = train(check=True, step=9)
     assert outcome(trace, "wrong_loss_input") == outcome(trace, "non_finite") == "No operator was recorded."

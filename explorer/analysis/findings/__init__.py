@@ -24,5 +24,5 @@ def findings(graph: Graph) -> tuple[Finding, ...]:
 
 
 def _urgency(finding: Finding) -> tuple[int, bool]:
-    """Freezing is often deliberate, so it comes after the other findings of its severity."""
+    """The sort key. Freezing is often deliberate, so it comes after the other findings of its severity."""
     return _SEVERITIES.index(finding.severity), finding.cause in FREEZING_CAUSES

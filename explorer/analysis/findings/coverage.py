@@ -15,18 +15,23 @@ _NEEDS_CHECK = "They need the tensors' values. Trace again with `--check`, or `c
 def coverage(graph: Graph, found: Sequence[Finding]) -> Coverage:
     """Sorts the kinds of mistake that are not among `found` into those that passed and those that were not checked."""
     facts, reported = GraphFacts(graph), {finding.kind for finding in found} | effects_of(found)
-    unmet = [need for need in REQUIREMENTS if not facts.meets(need)]
+    unmet = {need: _reason_unmet(facts, need) for need in REQUIREMENTS if not facts.meets(need)}
     kinds = [kind for kind in KINDS.values() if kind.topic in FAMILIES]
+    # By the name of an experiment that could not be made, or of a kind whose check failed: the reason.
     skipped = {each.name: each.skipped for each in reversed(graph.observations) if each.skipped is not None}
     skipped |= {str(each.subject): each.message for each in found if each.kind == CHECK_ERROR.name}
     passed: dict[str, list[str]] = defaultdict(list)
     omitted: dict[str, list[str]] = defaultdict(list)
     for kind in sorted(kinds, key=lambda kind: (TOPICS.index(kind.topic), kind.name)):
         reasons = [] if graph.ops else ["No operator was recorded."]
-        reasons += [_why_not(facts, need) for need in unmet if need in kind.needs]
+        reasons += [reason for need, reason in unmet.items() if need in kind.needs]
         reasons += [skipped[name] for name in (kind.name, *kind.observations) if name in skipped]
-        if kind.name not in reported:
-            (omitted[reasons[0]] if reasons else passed[FAMILIES[kind.topic]]).append(kind.name)
+        if kind.name in reported:
+            continue
+        if reasons:
+            omitted[reasons[0]].append(kind.name)
+        else:
+            passed[FAMILIES[kind.topic]].append(kind.name)
     for name in sorted(skipped.keys() - {name for kind in kinds for name in (kind.name, *kind.observations)}):
         omitted[skipped[name]].append(name)
     omissions = tuple(Omission(tuple(names), reason) for reason, names in omitted.items())
@@ -35,7 +40,7 @@ def coverage(graph: Graph, found: Sequence[Finding]) -> Coverage:
 
 
 def _offer(facts: GraphFacts) -> str | None:
-    """What a check would add to a real run that had none."""
+    """What `check=True` would add to a run that was traced without it."""
     if facts.graph.origin != "run" or facts.graph.checked or not facts.graph.ops:
         return None
     if facts.meets("statistics"):
@@ -43,7 +48,8 @@ def _offer(facts: GraphFacts) -> str | None:
     return "Values were not checked, so a NaN, dead units or inputs out of scale would not show."
 
 
-def _why_not(facts: GraphFacts, need: Requirement) -> str:
+def _reason_unmet(facts: GraphFacts, need: Requirement) -> str:
+    """Tells the user why the trace lacks what a check needs, and how to get it."""
     graph = facts.graph
     if need in ("statistics", "check"):
         return "The trace was made from shapes alone. Check a real run." if graph.origin == "meta" else _NEEDS_CHECK
@@ -55,9 +61,9 @@ def _why_not(facts: GraphFacts, need: Requirement) -> str:
         return "The code raised before it got that far."
     if need == "backward":
         return "No backward pass ran. Trace a training step."
-    if need == "step" or (need == "optimizer" and not facts.steps):
+    if need == "step" or (need == "optimizer" and not facts.step_calls):
         return "No optimizer stepped. Trace the step up to `optimizer.step()`."
-    if need == "optimizer" and all(step.name == "manual update" for step in facts.steps):
+    if need == "optimizer" and any(step.kind == "manual" for step in graph.steps):
         return "They need a `torch.optim` optimizer, and the weights were updated by hand."
     if need == "optimizer":
         return "The trace does not hold the optimizer's settings. Record it again."

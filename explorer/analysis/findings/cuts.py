@@ -1,16 +1,17 @@
 """For each tensor of the forward pass, whether a gradient can reach it from a loss, and if not, what stops it."""
 
-import bisect
 import enum
 import math
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from explorer.analysis.exclusions import function_calls
-from explorer.analysis.findings.facts import GraphFacts, is_forward, reads_data
+from explorer.analysis.findings.dataflow import ITEM_OPS, tensors
+from explorer.analysis.findings.facts import GraphFacts
 from explorer.graph.arguments import arguments
-from explorer.graph.model import Graph, Op
+from explorer.graph.flow import reads_data
+from explorer.graph.model import Op
 
-_ITEM_OPS = ("aten._local_scalar_dense.default", "aten.item.default")
 _DETACHES = ("aten.detach.default", "aten.detach_.default", "aten.detach_copy.default")
 _NUMBER_ARGUMENTS = ("other", "value", "fill_value", "s")
 
@@ -37,90 +38,98 @@ class GradientPath(NamedTuple):
 
 def gradient_paths(facts: GraphFacts) -> dict[int, GradientPath]:
     """The best path to a loss for each tensor that a loss depends on."""
-    graph = facts.graph
-    outputs = (value for op in facts.differentiated for value in graph.ops[op].outputs)
-    reached = [value for value in outputs if graph.values[value].stop_gradient is False]
-    found = dict.fromkeys([*facts.losses, *reached], GradientPath(PathState.FLOWS))
-    states = {value for state in graph.states for value in state.values}
-    functions = function_calls(graph)
-    differentiable = {name for name, rule in graph.rules if rule.differentiable}
-    gaps = {gap.value: gap for gap in graph.gaps if gap.cause in ("numpy", "python")}
-    number_user = -1  # the next operator on the way to a loss that takes a number from Python
+    return _PathSearch(facts).run()
 
-    def offer(value: int | None, path: GradientPath | None) -> None:
-        if value is not None and path is not None and (value not in found or path < found[value]):
-            found[value] = path
 
-    for index in range(len(graph.ops) - 1, -1, -1):
-        op = graph.ops[index]
-        if not is_forward(op):
-            continue
-        for alias, sources in facts.alias_sources(index):
-            for value in sources if alias not in states else ():
-                offer(value, found.get(alias))
-        for call in map(graph.calls.__getitem__, functions.get(index, ())):
-            for path in (found[value] for value in call.outputs if value in found):
-                for argument in call.inputs:
-                    offer(argument, max(path, GradientPath(PathState.IN_FUNCTION, index, "not_differentiable")))
-        if op.name in _ITEM_OPS and _same_pass(facts, index, number_user):
-            offer(op.inputs[0], GradientPath(PathState.SUSPECTED, index, "left_torch"))
+class _PathSearch:
+    """Goes through the forward operators from last to first, and extends the paths from outputs to inputs."""
+
+    def __init__(self, facts: GraphFacts) -> None:
+        graph = facts.graph
+        self._facts, self._graph, self._flow = facts, graph, facts.flow
+        outputs = (value for op in facts.differentiated for value in graph.ops[op].outputs)
+        reached = [*facts.losses, *filter(facts.flow.requires_grad, outputs)]
+        self._paths = dict.fromkeys(reached, GradientPath(PathState.FLOWS))
         # An updated parameter is still a leaf, so the operator that wrote it cuts no gradient.
-        reached = [value for value in op.outputs if value in found and value not in states]
-        if not reached or not reads_data(op.name):
-            continue
-        downstream = min(found[value] for value in reached)
-        requires_grad = any(graph.values[value].stop_gradient is False for value in reached)
+        self._leaves = {value for state in graph.states for value in state.values}
+        self._differentiable = {name for name, rule in graph.rules if rule.differentiable}
+        self._gaps = {gap.value: gap for gap in graph.gaps if gap.cause in ("numpy", "python")}
+        self._number_user = -1  # the next operator on the way to a loss that takes a number from Python
+
+    def run(self) -> dict[int, GradientPath]:
+        functions = function_calls(self._graph)
+        for index, op in reversed(list(enumerate(self._graph.ops))):
+            if op.phase not in ("forward", "recompute"):
+                continue
+            for alias in self._flow.aliases.get(index, ()):
+                if alias in self._paths and alias not in self._leaves:
+                    self._offer(self._flow.alias_sources(alias), self._paths[alias])
+            for call in (self._graph.calls[each] for each in functions.get(index, ())):
+                in_function = GradientPath(PathState.IN_FUNCTION, index, "not_differentiable")
+                for path in (self._paths[value] for value in call.outputs if value in self._paths):
+                    self._offer(tensors(call.inputs), max(path, in_function))
+            if op.name in ITEM_OPS and self._may_come_back(index):
+                self._offer(op.inputs[:1], GradientPath(PathState.SUSPECTED, index, "left_torch"))
+            self._extend(index, op)
+        return self._paths
+
+    def _offer(self, values: Iterable[int], path: GradientPath) -> None:
+        """Gives these tensors the path, unless they have a better one."""
+        for value in values:
+            self._paths[value] = min(self._paths.get(value, path), path)
+
+    def _may_come_back(self, read: int) -> bool:
+        """Whether the number from an `.item()` may go into the loss. A number that is logged is read after backward."""
+        return self._number_user > read and self._facts.pass_of(read) == self._facts.pass_of(self._number_user)
+
+    def _extend(self, index: int, op: Op) -> None:
+        values = self._graph.values
+        on_path = [value for value in op.outputs if value in self._paths and value not in self._leaves]
+        if not on_path or not reads_data(op.name):
+            return
         if _takes_python_number(op):
-            number_user = index
+            self._number_user = index
+        downstream = min(self._paths[value] for value in on_path)
+        through = self._through(index, downstream, on_path)
         for value in op.inputs:
-            offer(value, _through(graph, index, value, downstream, requires_grad, differentiable))
-        for gap in (gaps[value] for value in (*op.inputs, *op.outputs) if value in gaps):
+            self._offer([value], downstream if values[value].stop_gradient or op.internal else through)
+        for gap in (self._gaps[value] for value in (*op.inputs, *op.outputs) if value in self._gaps):
             for value in gap.sources:
-                producer = graph.values[value].producer
-                offer(value, GradientPath(PathState.CUT, gap.op if producer is None else producer, "left_torch"))
-    return found
+                producer = values[value].producer
+                self._offer(
+                    [value], GradientPath(PathState.CUT, gap.op if producer is None else producer, "left_torch")
+                )
+
+    def _through(self, index: int, downstream: GradientPath, on_path: list[int]) -> GradientPath:
+        """The path from an operator's inputs, given the path `downstream` from its outputs `on_path`."""
+        op, cut = self._graph.ops[index], max(PathState.CUT, downstream.state)
+        if op.grad_mode != "on":
+            return GradientPath(cut, index, "no_grad")
+        if op.name in _DETACHES:
+            # In `.detach().numpy()` the conversion is blamed, since removing the detach would not help.
+            return downstream if downstream.cause == "left_torch" else GradientPath(cut, index, "detach")
+        if any(map(self._flow.requires_grad, on_path)):  # true for the values of `topk`, and false for its indices
+            return downstream
+        if op.node is None and op.name in self._differentiable and all(map(self._flow.is_float, op.outputs)):
+            return GradientPath(PathState.SUSPECTED, index, "not_in_loss")  # as after `detach_()`
+        return GradientPath(cut, index, "not_differentiable")
 
 
 def last_uses(facts: GraphFacts) -> dict[int, int]:
     """For each tensor, the last forward operator that used it or its descendants, among those that backward skipped."""
-    last: dict[int, int] = {}
-    for index in range(len(facts.graph.ops) - 1, -1, -1):
-        op = facts.graph.ops[index]
-        if op.phase != "forward" or index in facts.differentiated:
+    flow, last = facts.flow, dict[int, int]()
+    for index in reversed(flow.forward_ops):
+        if index in facts.differentiated:
             continue
-        for alias, sources in facts.alias_sources(index):
-            last |= {value: max(last[alias], last.get(value, index)) for value in sources if alias in last}
+        for alias in flow.aliases.get(index, ()):
+            if alias in last:
+                last |= {value: max(last[alias], last.get(value, index)) for value in flow.alias_sources(alias)}
+        op = facts.graph.ops[index]
         later = [last[value] for value in op.outputs if value in last] if reads_data(op.name) else []
-        for value in op.inputs if later or not op.internal else ():
-            last[value] = max(*later, index, last.get(value, index))
+        if later or not op.internal:
+            for value in op.inputs:
+                last[value] = max(*later, index, last.get(value, index))
     return last
-
-
-def _through(
-    graph: Graph, index: int, value: int, downstream: GradientPath, requires_grad: bool, differentiable: set[str]
-) -> GradientPath:
-    """The path from an operator's input, given the path `downstream` from its outputs.
-
-    `requires_grad` is that of the outputs on this path: true for the values of `topk`, and false for its indices.
-    """
-    op = graph.ops[index]
-    if graph.values[value].stop_gradient or op.internal:
-        return downstream
-    if op.grad_mode != "on":
-        return GradientPath(max(PathState.CUT, downstream.state), index, "no_grad")
-    if op.name in _DETACHES:
-        # In `.detach().numpy()` the conversion is blamed, since removing the detach would not help.
-        leaves = downstream.cause == "left_torch"
-        return downstream if leaves else GradientPath(max(PathState.CUT, downstream.state), index, "detach")
-    if not requires_grad:
-        if op.node is None and op.name in differentiable and _is_float(graph, op):  # as after `detach_()`
-            return GradientPath(max(PathState.SUSPECTED, downstream.state), index, "not_in_loss")
-        return GradientPath(max(PathState.CUT, downstream.state), index, "not_differentiable")
-    return downstream
-
-
-def _is_float(graph: Graph, op: Op) -> bool:
-    return all("float" in (graph.values[value].dtype or "") for value in op.outputs)
 
 
 def _takes_python_number(op: Op) -> bool:
@@ -129,9 +138,3 @@ def _takes_python_number(op: Op) -> bool:
     given = arguments(op)
     numbers = (given.get(name) for name in _NUMBER_ARGUMENTS)
     return any(isinstance(each, int | float) and not isinstance(each, bool) and math.isfinite(each) for each in numbers)
-
-
-def _same_pass(facts: GraphFacts, read: int, enters: int) -> bool:
-    """Whether the operator `enters` follows the `.item()` at `read` with no backward between, unlike in logging."""
-    backward = facts.backward_ops
-    return enters > read and bisect.bisect(backward, read) == bisect.bisect(backward, enters)

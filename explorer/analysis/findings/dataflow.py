@@ -2,96 +2,160 @@
 
 import functools
 import itertools
-import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+from explorer.graph import flow
 from explorer.graph.arguments import arguments
-from explorer.graph.flow import enclosing_calls, expression_of, written_through_alias
-from explorer.graph.model import Call, Graph
+from explorer.graph.model import Call, Graph, Op, Phase
 
-_SHAPE_ONLY = re.compile(r"aten\.(?:(?:empty|zeros|ones|full|rand|randn|randint)_like|new_\w+|sym_\w+)\.")
-# Under inference mode, composites such as `linear` arrive whole.
+# The operators that apply a layer's weights. Under inference mode, composites such as `linear` arrive whole.
 PRODUCTS = frozenset({"addmm", "mm", "bmm", "baddbmm", "mv", "addmv", "linear", "matmul", "einsum", "convolution",
                       "conv1d", "conv2d", "conv3d", "embedding", "mkldnn_rnn_layer", "cudnn_rnn"})  # fmt: skip
-STEPWISE = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"})
+STEPWISE = frozenset({"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"})  # their derivative is 0 everywhere
+BATCH_NORMS = ("native_batch_norm", "native_batch_norm_legit", "batch_norm", "cudnn_batch_norm", "miopen_batch_norm",
+               "batch_norm_impl_index", "batch_norm_with_update")  # fmt: skip
+ITEM_OPS = ("aten._local_scalar_dense.default", "aten.item.default")  # what `.item()` and `float()` run
 _COPIES = frozenset({"to_copy", "to", "clone", "contiguous", "unsafe_view", "reshape"})
 
 
 @functools.cache
 def base_name(name: str) -> str:
-    """As in `softmax` for `aten._softmax.default`. An in-place operator has the name of the other form."""
+    """As in `softmax` for `aten._softmax.default`. An in-place operator loses its underscore: `add_` is `add`."""
     return name.split(".")[1].strip("_") if name.startswith("aten.") else name
 
 
-@functools.cache
-def reads_data(name: str) -> bool:
-    """Whether an operator reads more of its inputs than their shape."""
-    return not _SHAPE_ONLY.match(name)
+def tensors(values: Iterable[int | None]) -> list[int]:
+    """The tensors among a call's inputs or outputs, in which None stands for anything else."""
+    return [value for value in values if value is not None]
+
+
+def calls_around(graph: Graph, call: int | None) -> Iterator[Call]:
+    """The records of a call and of the calls around it, innermost first."""
+    return (graph.calls[index] for index in flow.enclosing_calls(graph.calls, call))
+
+
+def _is_copy(op: Op) -> bool:
+    return bool(op.inputs) and (op.view or base_name(op.name) in _COPIES)
 
 
 class Layer(NamedTuple):
-    """A linear or convolutional layer's work."""
+    """One run of a linear or convolutional layer."""
 
     op: int
     input: int
-    axis: int  # of its output's features
+    axis: int  # the axis of the output that holds the features
 
 
 class Dataflow:
-    """Questions about the forward operators. Nothing is followed through backward or into an updated weight."""
+    """Questions about the forward operators. Nothing is followed through backward or into an updated weight.
 
-    def __init__(self, graph: Graph, losses: set[int]) -> None:
-        self.graph, self._losses = graph, losses
+    An `op` is an index into `Graph.ops`, and a `value` an index into `Graph.values`.
+    """
 
-    def name(self, op: int | None) -> str:
-        """An operator's base name. Empty for none."""
-        return "" if op is None else base_name(self.graph.ops[op].name)
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    # Finding operators
+
+    @functools.cached_property
+    def forward_ops(self) -> list[int]:
+        """The operators of the forward passes."""
+        return self.in_phase("forward")
+
+    def in_phase(self, phase: Phase, *names: str) -> list[int]:
+        """The operators of a phase, in running order. If base names are given, only those of these names."""
+        by_name = self._ops_by_phase[phase].items()
+        return sorted(itertools.chain(*(ops for name, ops in by_name if not names or base_name(name) in names)))
 
     def named(self, *names: str) -> list[int]:
         """The forward operators of these base names that gave a result, in running order."""
-        return sorted(op for name in names for op in self._by_name.get(name, ()))
+        return [op for op in self.in_phase("forward", *names) if self.graph.ops[op].outputs]
+
+    @functools.cached_property
+    def _ops_by_phase(self) -> dict[Phase, dict[str, list[int]]]:
+        found: dict[Phase, dict[str, list[int]]] = {phase: defaultdict(list) for phase in get_args(Phase)}
+        for index, op in enumerate(self.graph.ops):
+            found[op.phase][op.name].append(index)
+        return found
+
+    def first_per_expression(self, ops: Iterable[int]) -> list[int]:
+        """The first of these operators for each expression in the user's code, so that a loop is reported once."""
+        first: dict[object, int] = {}
+        for op in ops:
+            first.setdefault(flow.expression_of(self.graph, op), op)
+        return list(first.values())
+
+    # One operator
+
+    def name(self, op: int | None) -> str:
+        """An operator's base name, or "" for None."""
+        return "" if op is None else base_name(self.graph.ops[op].name)
+
+    def input(self, op: int) -> int:
+        """An operator's first input."""
+        return self.graph.ops[op].inputs[0]
+
+    def output(self, op: int) -> int:
+        """An operator's first output."""
+        return self.graph.ops[op].outputs[0]
 
     def operand(self, op: int, name: str) -> int | None:
         """The tensor that an operator got as the argument `name`."""
         record = self.graph.ops[op]
         return record.inputs[record.operands.index(name)] if name in record.operands else None
 
-    def sizes(self, value: int) -> tuple[int, ...]:
-        """A tensor's shape, with 0 for each size that is not a known number."""
-        return tuple(size if isinstance(size, int) else 0 for size in self.graph.values[value].shape or ())
-
-    def numel(self, value: int) -> int:
-        """How many elements a tensor has; 0 if that is not known."""
-        return math.prod(self.sizes(value))
-
     def dim(self, op: int) -> int | None:
-        """The one axis of its first input that an operator runs along, counted from 0."""
-        dim, rank = arguments(self.graph.ops[op]).get("dim"), len(self.sizes(self.graph.ops[op].inputs[0]))
-        dim = dim[0] if isinstance(dim, tuple) and len(dim) == 1 else dim
+        """The axis of its first input that an operator runs along, counted from 0. None unless there is exactly one."""
+        dim, rank = arguments(self.graph.ops[op]).get("dim"), len(self.sizes(self.input(op)))
+        if isinstance(dim, tuple) and len(dim) == 1:
+            dim = dim[0]
         return dim % rank if isinstance(dim, int) and rank else None
-
-    def needs_gradient(self, value: int) -> bool:
-        """Whether a tensor is known to require a gradient."""
-        return self.graph.values[value].stop_gradient is False
 
     def is_copy(self, op: int) -> bool:
         """Whether an operator only views, copies or casts its first input."""
-        record = self.graph.ops[op]
-        return bool(record.inputs) and (record.view or self.name(op) in _COPIES)
+        return _is_copy(self.graph.ops[op])
+
+    def modules_around(self, op: int) -> list[Call]:
+        """The calls of the modules that an operator ran in, innermost first."""
+        return [call for call in calls_around(self.graph, self.graph.ops[op].call) if call.kind == "module"]
+
+    def is_in_library(self, op: int) -> bool:
+        """Whether an installed package other than torch ran an operator."""
+        return self.graph.ops[op].site != self.graph.ops[op].user_site
+
+    # One tensor
+
+    def sizes(self, value: int) -> tuple[int, ...]:
+        """A tensor's shape, with 0 for each size that is not a known number."""
+        return flow.sizes(self.graph, value)
+
+    def numel(self, value: int) -> int:
+        """How many elements a tensor has, or 0 if that is not known."""
+        return flow.numel(self.graph, value)
+
+    def is_float(self, value: int) -> bool:
+        """Whether a tensor has a floating-point dtype."""
+        return "float" in (self.graph.values[value].dtype or "")
+
+    def requires_grad(self, value: int) -> bool:
+        """Whether a tensor is known to require a gradient."""
+        return self.graph.values[value].stop_gradient is False
+
+    def storages(self, values: Iterable[int]) -> set[int]:
+        """The storages of these tensors, where they are known."""
+        records = self.graph.values
+        return {storage for value in values if (storage := records[value].storage) is not None}
+
+    # Looking back from a tensor
 
     def copies_behind(self, value: int) -> Iterator[int]:
-        """A tensor, and then each that it is a view or a copy of."""
-        yield value
-        while (op := self.graph.values[value].producer) is not None and self.is_copy(op):
-            record = self.graph.ops[op]
-            value = record.inputs[record.outputs.index(value) if self.name(op) == "broadcast_tensors" else 0]
-            yield value
+        """A tensor, then the tensor that it is a view or a copy of, and so on."""
+        return flow.copies_behind(self.graph, value, _is_copy)
 
     def origin(self, value: int) -> int:
-        """The tensor that holds these numbers first, before any view or copy."""
+        """The first tensor that held these numbers, before any view or copy."""
         return list(self.copies_behind(value))[-1]
 
     def maker(self, value: int) -> int | None:
@@ -99,12 +163,13 @@ class Dataflow:
         return self.graph.values[self.origin(value)].producer
 
     def axis_at_origin(self, value: int, axis: int) -> int | None:
-        """Which axis of `origin(value)` this one is. None if a view cut across the axes."""
-        values, chain = self.graph.values, list(self.copies_behind(value))
-        for after, before in itertools.pairwise(chain):
+        """The axis of `origin(value)` that became this axis of `value`. None if a view merged or split it."""
+        values = self.graph.values
+        for after, before in itertools.pairwise(self.copies_behind(value)):
             new, old = values[after], values[before]
-            if new.storage != old.storage and new.shape == old.shape:
+            if new.storage != old.storage and new.shape == old.shape:  # a copy keeps the axes
                 continue
+            # In a view, an axis is recognised by its size and its stride.
             key = self.sizes(after)[axis], new.strides and new.strides[axis]
             candidates = list(zip(self.sizes(before), old.strides or (), strict=False))
             if key not in candidates:
@@ -113,18 +178,18 @@ class Dataflow:
         return axis
 
     def is_weight(self, value: int) -> bool:
-        """Whether a tensor is a parameter, or a view or a cast of one."""
+        """Whether a tensor is a parameter, or a view or a cast of a parameter."""
         return any(self.graph.values[each].role == "parameter" for each in self.copies_behind(value))
 
     def layer(self, value: int) -> Layer | None:
-        """The layer whose result this is, but for views and copies."""
+        """The layer that computed a tensor's numbers, before any view or copy."""
         op = self.maker(value)
         if op is None:
             return None
         name, inputs = self.name(op), self.graph.ops[op].inputs
         last = len(self.sizes(self.origin(value))) - 1
         if name == "add" and len(inputs) == 2 and self.is_weight(inputs[1]) and len(self.sizes(inputs[1])) == 1:
-            product = self.layer(inputs[0])  # `linear` adds the bias apart for an input that is not contiguous
+            product = self.layer(inputs[0])  # `linear` adds the bias separately if its input is not contiguous
             return product and product._replace(axis=last)
         if name in ("addmm", "mm") and self.is_weight(inputs[-1]):
             return Layer(op, inputs[-2], last)
@@ -136,6 +201,26 @@ class Dataflow:
         """The operators that made these tensors, in running order."""
         return sorted({op for value in values if (op := self.graph.values[value].producer) is not None})
 
+    def sources(self, values: Iterable[int], through: Callable[[int], bool] | None = None) -> set[int]:
+        """These tensors, and all that their forward pass computed them from. See `flow.forward_sources`."""
+        return flow.forward_sources(self.graph, values, through)
+
+    def ancestors(self, values: Iterable[int]) -> set[int]:
+        """The tensors that these were computed from. Unlike `sources`, this goes on through updates and backward."""
+
+        def parents(value: int) -> Iterable[int]:
+            record = self.graph.values[value]
+            if record.producer is None:
+                return ()
+            if flow.written_through_alias(self.graph, value):
+                return self.alias_sources(value)
+            op = self.graph.ops[record.producer]
+            return op.inputs if flow.reads_data(op.name) else ()
+
+        return flow.reachable(itertools.chain.from_iterable(map(parents, values)), parents)
+
+    # Looking ahead from a tensor
+
     def users(self, value: int) -> list[int]:
         """The operators that read a tensor's data."""
         return self._users.get(value, [])
@@ -144,34 +229,21 @@ class Dataflow:
         """The operators that compute something from a tensor, or from a view or a copy of it."""
         return [op for op in self.following([value], self.is_copy) if not self.is_copy(op)]
 
-    def following(self, values: Iterable[int], passes: Callable[[int], bool] = lambda _: True) -> list[int]:
-        """The operators that use these tensors, and those that use the results of each one that `passes`."""
-        waiting, met = list(values), set()
-        while waiting:
-            for op in self.users(waiting.pop()):
-                if op not in met:
-                    met.add(op)
-                    waiting += self._results(op) if passes(op) else ()
-        return sorted(met)
+    def following(self, values: Iterable[int], through: Callable[[int], bool] | None = None) -> list[int]:
+        """The operators that depend on these tensors. The search ends at an operator for which `through` is false."""
 
-    def sources(self, values: Iterable[int], passes: Callable[[int], bool] = lambda _: True) -> set[int]:
-        """These tensors, and what they were computed from by forward operators that each `passes`."""
-        graph, waiting = self.graph, list(values)
-        found = set(waiting)
-        while waiting:
-            value = graph.values[index := waiting.pop()]
-            op = value.producer
-            if op is None or value.role in ("parameter", "buffer") or not self._is_followed(op) or not passes(op):
-                continue
-            earlier = [value.previous] if value.previous is not None and written_through_alias(graph, index) else []
-            waiting += (new := {*graph.ops[op].inputs, *earlier} - found)
-            found |= new
-        return found
+        def users_of(given: Iterable[int]) -> list[int]:
+            return [op for value in given for op in self.users(value)]
 
-    @functools.cached_property
-    def in_loss(self) -> set[int]:
-        """The tensors that some loss was computed from, whether or not a gradient can get back to them."""
-        return self.sources(self._losses)
+        def next_ops(op: int) -> list[int]:
+            return users_of(self._results(op)) if through is None or through(op) else []
+
+        return sorted(flow.reachable(users_of(values), next_ops))
+
+    def reaches_layer(self, op: int) -> bool:
+        """Whether an operator's results go on into a layer or a matrix product."""
+        later = self.following(self.graph.ops[op].outputs, lambda user: self.name(user) not in PRODUCTS)
+        return not PRODUCTS.isdisjoint(map(self.name, later))
 
     @functools.cached_property
     def predicted(self) -> set[int]:
@@ -180,54 +252,41 @@ class Dataflow:
         weights = [index for index, value in values if value.role == "parameter" or value.stop_gradient is False]
         return {*weights, *(value for op in self.following(weights) for value in self._results(op))}
 
-    def modules_around(self, op: int) -> list[Call]:
-        """The calls of the modules that an operator ran in, innermost first."""
-        calls = self.graph.calls
-        return [calls[call] for call in enclosing_calls(calls, self.graph.ops[op].call) if calls[call].kind == "module"]
+    # Writes through another view of the same storage
 
-    def is_in_library(self, op: int) -> bool:
-        """Whether an installed package other than torch ran an operator."""
-        return self.graph.ops[op].site != self.graph.ops[op].user_site
+    @functools.cached_property
+    def aliases(self) -> dict[int, list[int]]:
+        """For each in-place operator, the new versions of the other views of the storage that it wrote."""
+        found: dict[int, list[int]] = {}
+        for index, value in enumerate(self.graph.values):
+            if value.previous is not None and flow.written_through_alias(self.graph, index):
+                found.setdefault(value.producer or 0, []).append(index)
+        return found
 
-    def first_of_each(self, ops: Iterable[int]) -> list[int]:
-        """The first of these operators for each expression of the user's."""
-        first: dict[object, int] = {}
-        for op in ops:
-            first.setdefault(expression_of(self.graph, op), op)
-        return list(first.values())
-
-    def _is_followed(self, op: int) -> bool:
-        record = self.graph.ops[op]
-        return record.phase == "forward" and reads_data(record.name)
+    def alias_sources(self, alias: int) -> list[int]:
+        """Where the numbers of one of the `aliases` come from: its old version, and the view that was written."""
+        values, record = self.graph.values, self.graph.values[alias]
+        if record.previous is None or record.producer is None:
+            return []
+        outputs = self.graph.ops[record.producer].outputs
+        return [record.previous, *(value for value in outputs if values[value].storage == record.storage)]
 
     def _results(self, op: int) -> list[int]:
-        made = (*self.graph.ops[op].outputs, *self._aliases.get(op, ()))
+        """An operator's outputs and the aliases that it changed, without parameters and buffers."""
+        made = (*self.graph.ops[op].outputs, *self.aliases.get(op, ()))
         return [value for value in made if self.graph.values[value].role not in ("parameter", "buffer")]
 
     @functools.cached_property
-    def _aliases(self) -> dict[int, list[int]]:
-        found = defaultdict(list)
-        for index, value in enumerate(self.graph.values):
-            if value.previous is not None and value.producer is not None and written_through_alias(self.graph, index):
-                found[value.producer].append(index)
-        return found
-
-    @functools.cached_property
     def _users(self) -> dict[int, list[int]]:
-        found = defaultdict(list)
-        for index, op in enumerate(self.graph.ops):
-            for value in op.inputs if self._is_followed(index) and not op.internal else ():
-                found[value].append(index)
-        for writer, aliases in self._aliases.items():  # what a write leaves of a tensor lives on in its next version
-            for previous in (self.graph.values[alias].previous for alias in aliases):
-                if previous is not None and self._is_followed(writer):
+        ops, found = self.graph.ops, defaultdict(list)
+        for index in self.forward_ops:
+            op = ops[index]
+            if flow.reads_data(op.name) and not op.internal:
+                for value in op.inputs:
+                    found[value].append(index)
+        # A write through a view keeps the rest of the old tensor, so the writer counts as a user of the old version.
+        for writer, aliases in self.aliases.items():
+            if ops[writer].phase == "forward" and flow.reads_data(ops[writer].name):
+                for previous in tensors(self.graph.values[alias].previous for alias in aliases):
                     found[previous].append(writer)
-        return found
-
-    @functools.cached_property
-    def _by_name(self) -> dict[str, list[int]]:
-        found = defaultdict(list)
-        for index, op in enumerate(self.graph.ops):
-            if op.phase == "forward" and op.outputs:
-                found[base_name(op.name)].append(index)
         return found

@@ -1,13 +1,13 @@
 """Why a parameter's result stops short of the loss, where no operator cuts it. Each reason has its own repair."""
 
-import bisect
 import functools
+from typing import NamedTuple
 
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.facts import GraphFacts
 from explorer.analysis.findings.intent import Intent
 from explorer.graph.flow import module_of
-from explorer.graph.model import State
+from explorer.graph.model import Call, State
 
 REBUILT = "{op} copies its numbers into a new tensor, which has no history. Join tensors with `torch.stack` instead."
 AVERAGE = "it follows other weights as a moving average, and needs none. Say so with `requires_grad_(False)`."
@@ -26,72 +26,78 @@ _TERM = _LEAD + ", as a single number. If that is a term of the loss, add the te
 _DROPPED = _LEAD + ", and then dropped. Assign it and pass it on, or remove the layer."
 
 
+class Explanation(NamedTuple):
+    """Why a result stops short of the loss."""
+
+    text: str
+    is_benign: bool = False
+
+
 class DeadEnds:
-    """Explains the last use of a parameter's result."""
+    """Explains `last`, the last operator that used a parameter's result."""
 
-    def __init__(self, facts: GraphFacts, intent: Intent) -> None:
-        self._facts, self._intent, self._flow, self._graph = facts, intent, facts.flow, facts.graph
+    def __init__(self, facts: GraphFacts) -> None:
+        self._facts, self._flow, self._graph = facts, facts.flow, facts.graph
 
-    def rebuilt(self, state: State, last: int | None) -> int | None:
+    def rebuilding_op(self, state: State, last: int | None) -> int | None:
         """The `torch.tensor([a, b])` on the way to a loss that took the result of `last`, or the parameter itself."""
-        graph, copies = self._graph, self._copies
-        if last is None:  # only a single number can be a member of such a list
+        graph, flow, copies = self._graph, self._flow, self._rebuilding_ops
+        # Only a single number can be a member of such a list.
+        if last is None:
             return next((op for op in copies if state.numel == 1 and module_of(graph, op) == state.module), None)
-        if not graph.ops[last].outputs or self._flow.numel(graph.ops[last].outputs[0]) != 1:
+        if not graph.ops[last].outputs or flow.numel(flow.output(last)) != 1:
             return None
         copy = next((op for op in copies if op > last), None)
-        return copy if copy is not None and self._pass(copy) == self._pass(last) else None
+        return copy if copy is not None and self._facts.pass_of(copy) == self._facts.pass_of(last) else None
 
-    def explain(self, state: State, last: int, *, is_meant: bool) -> tuple[str, bool]:
-        """What to say of the operator that used the result last, and whether the result is a library's spare one."""
+    def explain(self, state: State, last: int, *, is_meant: bool) -> Explanation:
+        """What to tell the user. `is_meant` says that the parameter is evidently not meant to learn."""
         flow, graph = self._flow, self._graph
-        op, outputs = wording.written(graph, last), graph.ops[last].outputs
+        op = wording.as_written(graph, last)
         if is_meant:
-            return AVERAGE if self._intent.is_averaged(state) else _APART.format(op=op), False
+            is_average = self._facts.shared(Intent).is_averaged(state)
+            return Explanation(AVERAGE if is_average else _APART.format(op=op), is_benign=True)
         if (user := self._user_after_cut(last)) is not None:
-            return _NEW_LEAF.format(op=op, user=wording.written(graph, user)), False
-        for call in flow.modules_around(last) if flow.is_in_library(last) else ():
-            if not set(outputs).isdisjoint(call.outputs) and not flow.in_loss.isdisjoint(call.outputs):
-                return _SPARE.format(model=call.module), True
-        if flow.numel((outputs or graph.ops[last].inputs)[0]) == 1:
-            return _TERM.format(op=op), False
-        other = self._bypass(state, last)
-        return (_DROPPED if other is None else _BYPASSED).format(
-            op=op, other=other and wording.written(graph, other)
-        ), False
+            return Explanation(_NEW_LEAF.format(op=op, user=wording.as_written(graph, user)))
+        if model := self._model_with_spare_output(last):
+            return Explanation(_SPARE.format(model=model.module), is_benign=True)
+        if flow.numel((graph.ops[last].outputs or graph.ops[last].inputs)[0]) == 1:
+            return Explanation(_TERM.format(op=op))
+        if (other := self._bypassing_layer(state, last)) is not None:
+            return Explanation(_BYPASSED.format(op=op, other=wording.as_written(graph, other)))
+        return Explanation(_DROPPED.format(op=op))
+
+    def _is_in_loss(self, op: int) -> bool:
+        return not self._facts.in_loss.isdisjoint(self._graph.ops[op].outputs)
 
     def _user_after_cut(self, last: int) -> int | None:
         """The operator on the way to a loss that read the result, or a tensor rebuilt from it, without its history."""
-        flow, graph = self._flow, self._graph
-        users = [op for value in graph.ops[last].outputs for op in flow.users(value)]
-        users += [gap.op for gap in graph.gaps if gap.cause == "python" and gap.op == last + 1]
-        is_in_loss = not flow.in_loss.isdisjoint(graph.ops[last].outputs)
-        return next(
-            (op for op in users if not flow.in_loss.isdisjoint(graph.ops[op].outputs)), last if is_in_loss else None
-        )
+        users = [op for value in self._graph.ops[last].outputs for op in self._flow.users(value)]
+        users += [gap.op for gap in self._graph.gaps if gap.cause == "python" and gap.op == last + 1]
+        return next(filter(self._is_in_loss, [*users, last]), None)
 
-    def _bypass(self, state: State, last: int) -> int | None:
+    def _model_with_spare_output(self, last: int) -> Call | None:
+        """A library's model that returns the result beside others that the loss uses, as BERT does its pooler's."""
+        if not self._flow.is_in_library(last):
+            return None
+        results = set(self._graph.ops[last].outputs)
+        returning = (call for call in self._flow.modules_around(last) if not results.isdisjoint(call.outputs))
+        return next((call for call in returning if not self._facts.in_loss.isdisjoint(call.outputs)), None)
+
+    def _bypassing_layer(self, state: State, last: int) -> int | None:
         """A later layer on the way to the loss that reads what the parameter's layer read."""
         flow, graph = self._flow, self._graph
-        layers = (
-            flow.layer(graph.ops[op].outputs[0])
-            for x in state.values
-            for op in flow.consumers(x)
-            if op <= last and graph.ops[op].outputs
-        )
-        layer = max(filter(None, layers), default=None)
-        for op in () if layer is None else flow.consumers(flow.origin(layer.input)):
-            results = graph.ops[op].outputs
-            if op > last and not flow.in_loss.isdisjoint(results) and flow.layer(results[0]):
-                return op if self._pass(op) == self._pass(last) else None
+        uses = (op for value in state.values for op in flow.consumers(value) if op <= last and graph.ops[op].outputs)
+        layer = max(filter(None, (flow.layer(flow.output(op)) for op in uses)), default=None)
+        if layer is None:
+            return None
+        for op in flow.consumers(flow.origin(layer.input)):
+            if op > last and self._is_in_loss(op) and flow.layer(flow.output(op)):
+                return op if self._facts.pass_of(op) == self._facts.pass_of(last) else None
         return None
 
-    def _pass(self, op: int) -> int:
-        return bisect.bisect(self._facts.backward_ops, op)
-
     @functools.cached_property
-    def _copies(self) -> list[int]:
-        flow, ops = self._flow, self._graph.ops
+    def _rebuilding_ops(self) -> list[int]:
+        flow = self._flow
         built = {capture.value for capture in self._graph.captures if capture.from_tensors}
-        copies = (op for op in flow.named("lift_fresh") if ops[op].inputs[0] in built)
-        return [op for op in copies if ops[op].outputs[0] in flow.in_loss]
+        return [op for op in flow.named("lift_fresh") if flow.input(op) in built and self._is_in_loss(op)]

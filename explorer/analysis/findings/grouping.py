@@ -25,7 +25,7 @@ def together(graph: Graph, found: Iterable[Finding]) -> list[Finding]:
 
 
 def grouped(found: Iterable[Finding]) -> list[list[Finding]]:
-    """The findings in groups. Those about parameters share one if their kind, severity, cause and line are equal."""
+    """The findings in groups. Findings about parameters are grouped by kind, severity, cause and line."""
     groups: dict[object, list[Finding]] = {}
     for index, item in enumerate(found):
         site = None if item.cause in FREEZING_CAUSES else item.site  # a frozen model's layers are on many lines
@@ -51,11 +51,13 @@ def _globs(graph: Graph, names: list[str]) -> list[str]:
     others = sorted(state.name for state in graph.states if state.role == "parameter" and state.name not in chosen)
 
     def is_whole(prefix: str) -> bool:
+        """Whether no other parameter's name starts with the prefix."""
         at = bisect_left(others, prefix)
         return at == len(others) or not others[at].startswith(prefix)
 
     def widest(name: str) -> str:
-        return next(filter(is_whole, (name[: end + 1] for end, letter in enumerate(name) if letter == ".")), name)
+        prefixes = (name[: end + 1] for end, letter in enumerate(name) if letter == ".")
+        return next(filter(is_whole, prefixes), name)
 
     prefixes = [widest(name) for name in names]
     sizes = Counter(prefixes)

@@ -5,6 +5,7 @@ import itertools
 import re
 
 from explorer.analysis.findings.cuts import NoGradientCause
+from explorer.analysis.findings.dataflow import tensors
 from explorer.analysis.findings.facts import GraphFacts
 from explorer.graph.flow import module_of
 from explorer.graph.model import Call, State
@@ -18,6 +19,11 @@ def _with_parents(module: str | None) -> list[str]:
     return list(itertools.accumulate(module.split("."), "{}.{}".format)) if module else []
 
 
+def _is_numbered(module: str) -> bool:
+    """Whether a module is an entry of a `ModuleList` or a `Sequential`."""
+    return module.rpartition(".")[2].isdigit()
+
+
 class Intent:
     """Judges whether a parameter that got no gradient was left out on purpose."""
 
@@ -25,7 +31,7 @@ class Intent:
         self._facts, self._graph = facts, facts.graph
 
     def is_outside_training(self, state: State) -> bool:
-        """Whether its model never ran, and was only copied or averaged, or ran through `functional_call`."""
+        """Whether the parameter's model never ran on it: it was only copied or averaged, or got other weights."""
         if state.module is None or state.in_optimizer:
             return False
         use = self._facts.first_use(state)
@@ -35,21 +41,23 @@ class Intent:
         return self._active_modules.isdisjoint((*_with_parents(state.module), user))
 
     def is_unselected_expert(self, state: State) -> bool:
-        """Whether it is in a list or dict of modules that was chosen from: by a router, by name, or by the loop."""
+        """Whether the parameter is in a list or dict of modules, from which the code chose other entries."""
         paths = _with_parents(state.module)
+        # The innermost module around the parameter that ran, and the modules between the two.
         owner = next((path for path in reversed(paths) if path in self._called_modules), None)
         below = paths if owner is None else paths[paths.index(owner) + 1 :]
-        if owner in self._selecting_modules and any(path.rpartition(".")[2].isdigit() for path in below):
+        if owner in self._selecting_modules and any(map(_is_numbered, below)):  # a router chose
             return True
         for container, entry in itertools.pairwise(below):
             chosen = [path for path in self._called_modules if path.rpartition(".")[0] == container]
             is_alike = any(path + state.name.removeprefix(entry) in self._names for path in chosen)
-            if is_alike and (owner is None or (len(chosen) == 1 and not entry.rpartition(".")[2].isdigit())):
+            is_chosen_by_name = len(chosen) == 1 and not _is_numbered(entry)
+            if is_alike and (owner is None or is_chosen_by_name):  # without an owner, the training loop chose
                 return True
         return False
 
     def is_deliberate(self, state: State, cause: NoGradientCause) -> bool:
-        """Whether the `cause` that kept a gradient from it is evidently deliberate."""
+        """Whether the `cause` that kept a gradient from a parameter is evidently deliberate."""
         if state.in_optimizer is False or self.is_averaged(state):  # the other half of a GAN, a target network
             return True
         if cause == "unused":  # a library's layer may have weights for an optional input, such as a mask token
@@ -59,19 +67,19 @@ class Intent:
         return cause == "no_grad" and not state.in_optimizer and self._is_teacher(state)
 
     def is_averaged(self, state: State) -> bool:
-        """Whether the code updates it with a moving average, as for a momentum encoder or a codebook."""
+        """Whether the code updates a parameter with a moving average, as for a momentum encoder or a codebook."""
         versions = [self._graph.values[value] for value in state.values]
         is_new = not versions or versions[0].producer is not None  # made in the trace, so a sum only initialised it
         return not is_new and any(version.storage in self._averaged_storages for version in versions)
 
     def _is_teacher(self, state: State) -> bool:
-        """Whether it is in a separate model whose results are no input of any trained module."""
+        """Whether a parameter is in a separate model whose results are no input of any trained module."""
         models = self._called_modules.intersection(_with_parents(state.module))
         is_apart = bool(models and self._trained_modules) and models.isdisjoint(self._trained_modules)
         return is_apart and not self.feeds_training(state)
 
     def feeds_training(self, state: State) -> bool:
-        """Whether the input of a module that learns was computed from it."""
+        """Whether the input of a module that learns was computed from a parameter."""
         return not self._trained_inputs.isdisjoint(state.values)
 
     @functools.cached_property
@@ -89,7 +97,7 @@ class Intent:
 
     @functools.cached_property
     def _calls(self) -> list[Call]:
-        return [call for call in self._graph.calls if call.kind == "module" and call.phase == "forward"]
+        return [call for call in self._facts.module_calls if call.phase == "forward"]
 
     @functools.cached_property
     def _called_modules(self) -> set[str]:
@@ -114,14 +122,13 @@ class Intent:
 
     @functools.cached_property
     def _selecting_modules(self) -> set[str]:
-        choices = (
-            index for index, op in enumerate(self._graph.ops) if op.phase == "forward" and _SELECTING_OPS.match(op.name)
-        )
+        """The modules that choose by their data, as the router of a mixture of experts does."""
+        choices = (op for op in self._facts.flow.forward_ops if _SELECTING_OPS.match(self._graph.ops[op].name))
         return {module for index in choices if (module := module_of(self._graph, index))}
 
     @functools.cached_property
     def _averaged_storages(self) -> set[int | None]:
-        """The storages that hold a sum of tensors, or a copy of one."""
+        """The storages that hold a sum of tensors, or a copy of such a sum."""
         values = self._graph.values
         found: set[int | None] = set()
         for op in self._graph.ops:
@@ -134,4 +141,4 @@ class Intent:
     def _trained_inputs(self) -> set[int]:
         """The tensors that the inputs of the trained modules were computed from."""
         inputs = (value for call in self._calls if call.module in self._trained_modules for value in call.inputs)
-        return self._facts.ancestors(value for value in inputs if value is not None)
+        return self._facts.flow.ancestors(tensors(inputs))

@@ -4,15 +4,20 @@ from explorer.graph.model import Graph, State
 
 
 def plain_leaves(graph: Graph, *, stepped: bool) -> list[State]:
-    """The named leaves. `gradient` is unknown (None) for a leaf that the traced code itself made."""
+    """The leaves that a variable holds. `gradient` is unknown (None) for a leaf that the traced code itself made.
+
+    `stepped` says whether any update ran. Without one, `in_optimizer` is unknown too.
+    """
     with_history = {capture.name for capture in graph.captures if capture.has_history}
     captured = [(capture.name, capture.value) for capture in graph.captures if capture.by_ref]
     versions: dict[str, list[int]] = {}
     for name, index in (*captured, *graph.variables):
         if index is not None and name not in with_history and _is_leaf(graph, index):
             versions.setdefault(name, []).append(index)
+    if not versions:
+        return []
     gradients: dict[str | None, int] = {}
-    for index, value in enumerate(graph.values if versions else ()):
+    for index, value in enumerate(graph.values):
         if value.role == "gradient":
             gradients[value.name] = index
         elif value.name in versions and value.previous == versions[value.name][-1]:

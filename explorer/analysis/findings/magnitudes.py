@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from explorer.graph.arguments import arguments
 from explorer.graph.flow import user_site
 
 _LAYERS = ("addmm", "mm", "mv", "linear", "convolution", "conv1d", "conv2d", "conv3d", "mkldnn_rnn_layer")
-REDUCTION_SUM = 2
+REDUCTION_SUM = 2  # how ATen encodes `reduction="sum"`
 _FITTED = 0.5  # of the loss of guessing; a model below this has learnt, whatever its numbers look like
 _UNDER_WAY = 100  # steps, after which weights are no longer those of the initialisation
+_MOVED_BIAS = 2  # times the bound of torch's default initialisation
+_STANDARD_ERRORS = 4  # how far the stds of two draws from one distribution may differ
 
 
 class WeightUse(NamedTuple):
@@ -29,7 +32,7 @@ class WeightUse(NamedTuple):
 
 
 class LossLevel(NamedTuple):
-    """A loss for each element, and that of the best constant guess."""
+    """A loss's `value` for each element, and the value that the best constant guess would get (`chance`)."""
 
     loss: Loss
     value: float
@@ -73,70 +76,111 @@ class Magnitudes:
 
     @functools.cached_property
     def first_uses(self) -> list[WeightUse]:
-        """The first run of each layer, among those that train if it has any."""
+        """The first run of each layer. A run that trains the layer is preferred to an earlier one that does not."""
         first: dict[str, WeightUse] = {}
         for use in sorted(self.uses.values(), key=lambda use: not use.is_trained):
             first.setdefault(use.name, use)
         return sorted(first.values())
 
-    def maker(self, value: int) -> WeightUse | None:
-        """The layer whose result this is, but for its bias and a normalisation."""
+    def layer_behind(self, value: int) -> WeightUse | None:
+        """The layer that computed a tensor, looking through the layer's bias and a normalisation."""
         flow, op = self._flow, self._flow.maker(value)
-        if op is None or op in self.uses:
-            return None if op is None else self.uses[op]
-        inputs = self._graph.ops[op].inputs
-        is_bias = flow.name(op) == "add" and len(inputs) == 2 and self.is_weight(inputs[1])
-        return self.maker(inputs[0]) if is_bias or self.is_norm(op) else None
+        if op is None:
+            return None
+        if op in self.uses:
+            return self.uses[op]
+        return self.layer_behind(flow.input(op)) if self._adds_bias(op) or self._is_norm(op) else None
 
     def next_layers(self, value: int) -> list[WeightUse]:
         """The layers that read a tensor, perhaps after dropout or pooling."""
-        flow, ops = self._flow, self._graph.ops
+        flow = self._flow
 
-        def passes(op: int) -> bool:
-            is_dropout = flow.name(op) == "mul" and "ropout" in self._graph.calls[ops[op].call].name
+        def goes_on(op: int) -> bool:
+            is_dropout = flow.name(op) == "mul" and self._graph.ops[op].call in self._calls_that_draw_masks
             return flow.is_copy(op) or is_dropout or "pool" in flow.name(op) or "dropout" in flow.name(op)
 
-        return [self.uses[op] for op in flow.following([value], passes) if op in self.uses]
+        return [self.uses[op] for op in flow.following([value], goes_on) if op in self.uses]
 
     def normalised(self, use: WeightUse) -> int | None:
         """The result of the normalisation that takes all of a layer's output, if one does."""
-        readers = self._flow.consumers(use.output)
-        if len(readers) == 1 and self._flow.name(readers[0]) == "add" and self.maker(self._result(readers[0])) == use:
-            readers = self._flow.consumers(self._result(readers[0]))
-        return self._result(readers[0]) if readers and all(map(self.is_norm, readers)) else None
+        flow = self._flow
+        readers = flow.consumers(use.output)
+        if len(readers) == 1 and flow.name(readers[0]) == "add" and self.layer_behind(flow.output(readers[0])) == use:
+            readers = flow.consumers(flow.output(readers[0]))
+        return flow.output(readers[0]) if readers and all(map(self._is_norm, readers)) else None
 
-    def is_norm(self, op: int) -> bool:
-        """Whether an operator is a batch, layer, group or RMS normalisation."""
+    def _adds_bias(self, op: int) -> bool:
+        inputs = self._graph.ops[op].inputs
+        return self._flow.name(op) == "add" and len(inputs) == 2 and self.is_weight(inputs[1])
+
+    def _is_norm(self, op: int) -> bool:
         return any(kind in self._flow.name(op) for kind in ("batch_norm", "layer_norm", "group_norm", "rms_norm"))
 
+    @functools.cached_property
+    def _calls_that_draw_masks(self) -> set[int]:
+        """On the CPU, dropout is a `bernoulli_` and a `mul` in one call."""
+        return {self._graph.ops[op].call for op in self._flow.named("bernoulli")}
+
     def is_weight(self, value: int) -> bool:
-        """Whether a tensor is a parameter, or another leaf that learns, or a view or a cast of one."""
+        """Whether a tensor is a parameter or another leaf that learns, or a view or a cast of such a tensor."""
         record = self._graph.values[self._flow.origin(value)]
         return self._flow.is_weight(value) or record.name in self._learning_leaves
 
     def outermost_site(self, op: int) -> int | None:
         """The user's line that called the model in which an operator ran."""
         around = self._flow.modules_around(op)
-        is_own = around and around[-1].site in self._user_sites
-        return around[-1].site if is_own else user_site(self._graph, op)
+        is_users_line = around and around[-1].site in self._user_sites
+        return around[-1].site if is_users_line else user_site(self._graph, op)
 
     @functools.cached_property
     def levels(self) -> list[LossLevel]:
         """The losses for which the level of guessing is known, in running order."""
-        return [level for loss in trained_losses(self._facts) if (level := self._level(loss))]
+        return [level for loss in self._facts.shared(trained_losses) if (level := self._level(loss))]
 
     def is_fitted(self, op: int) -> bool:
-        """Whether the next loss after an operator is well below guessing or, if that is unknown, the step is late."""
+        """Whether the model has learnt its task, judged by the next loss after an operator.
+
+        That loss must be well below guessing. If the level of guessing is unknown, a late step counts as fitted.
+        """
         at = bisect.bisect_left(self.levels, op, key=lambda level: level.loss.op)
         if at == len(self.levels):
-            return self._is_under_way
+            return max(self._step_counts, default=0) > _UNDER_WAY
         return self.levels[at].value < _FITTED * self.levels[at].chance
 
     @functools.cached_property
-    def _is_under_way(self) -> bool:
-        """Optimizers such as Adam read their count of steps at each update."""
-        counts = (op for op in self._graph.ops if op.phase == "optimizer" and (op.read or 0) > _UNDER_WAY)
-        return any((self._graph.values[op.inputs[0]].name or "").endswith('["step"]') for op in counts)
+    def was_trained(self) -> bool:
+        """Whether the weights had been trained before the trace. The loss cannot tell, since the labels may be new."""
+        skipped_steps = self._graph.steps[0].number if self._graph.steps else 0
+        return max([skipped_steps, *self._step_counts[:1]]) > _UNDER_WAY or self._looks_trained()
+
+    @functools.cached_property
+    def _step_counts(self) -> list[float]:
+        """Optimizers such as Adam read their count of steps at each update. These are the counts, in running order."""
+        reads = (op for op in self._graph.ops if op.read and op.phase == "optimizer")
+        return [op.read or 0 for op in reads if (self._graph.values[op.inputs[0]].name or "").endswith('["step"]')]
+
+    def _looks_trained(self) -> bool:
+        """Whether two layers have large biases, and weights of different stds.
+
+        An initialisation leaves the biases small or constant, or draws all parameters alike, as `torch.randn` does.
+        """
+        weights = [use.weight for use in self.first_uses if self._has_large_bias(use)]
+        for one, other in itertools.pairwise(weights):
+            relative_error = math.sqrt(sum(1 / (2 * self._flow.numel(each) or 1) for each in (one, other)))
+            low, high = sorted([self.spread(one), self.spread(other)])
+            if high > low * (1 + _STANDARD_ERRORS * relative_error):
+                return True
+        return False
+
+    def _has_large_bias(self, use: WeightUse) -> bool:
+        flow = self._flow
+        bias = flow.operand(use.op, "self" if flow.name(use.op) == "addmm" else "bias")
+        if bias is None:  # as in `x @ weight + bias`
+            sums = filter(self._adds_bias, flow.consumers(use.output))
+            bias = next((self._graph.ops[op].inputs[1] for op in sums), None)
+        if bias is None or not self.is_weight(bias):
+            return False
+        return self.spread(bias) > 0 and self.peak(bias) * math.sqrt(use.fan_in) > _MOVED_BIAS
 
     @functools.cached_property
     def _learning_leaves(self) -> set[str]:
@@ -148,12 +192,10 @@ class Magnitudes:
 
     @functools.cached_property
     def _user_sites(self) -> set[int]:
+        """The sites that lie in the user's own files."""
         sites = self._graph.sites
         files = {sites[op.user_site].file for op in self._graph.ops if op.user_site is not None}
         return {index for index, site in enumerate(sites) if site.file in files}
-
-    def _result(self, op: int) -> int:
-        return self._graph.ops[op].outputs[0]
 
     def _use(self, op: int) -> WeightUse | None:
         flow, record = self._flow, self._graph.ops[op]
@@ -167,7 +209,7 @@ class Magnitudes:
         else:
             fan_in = math.prod(sizes[1:])
         name = self._graph.values[flow.origin(weight)].name or "the weight"
-        is_trained = flow.needs_gradient(weight) and record.node is not None and output in flow.in_loss
+        is_trained = flow.requires_grad(weight) and record.node is not None and output in self._facts.in_loss
         return WeightUse(op, name, weight, data, output, fan_in, is_trained)
 
     def _level(self, loss: Loss) -> LossLevel | None:

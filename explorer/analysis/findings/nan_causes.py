@@ -1,13 +1,13 @@
 """Why an operator made a NaN or an infinity, where the statistics of its inputs leave no doubt."""
 
-import math
-from collections.abc import Callable
-
+from explorer.analysis.findings.dataflow import base_name
 from explorer.graph.arguments import arguments
+from explorer.graph.flow import numel
 from explorer.graph.model import Graph, Op, Stats
 
 _FLOAT16_ZERO = 2.0**-25  # float16 rounds all below this to 0
 _FLOAT16_MAX = 65_504
+_REDUCTION_MEAN = 1  # how ATen encodes `reduction="mean"`
 # The operand at whose zeros an operator is infinite.
 _POLES = {"div": "other", "addcdiv": "tensor2", "log": "self", "reciprocal": "self", "rsqrt": "self"}
 _NEVER_NEGATIVE = ("log", "log2", "log10", "sqrt", "rsqrt")
@@ -16,21 +16,26 @@ _KEEP_ZEROS = ("sqrt", "mul", "div")
 
 def named_cause(graph: Graph, op: Op, value: int) -> str | None:
     """The cause and its cure, for an operator that made the bad `value` from finite inputs."""
-    causes: tuple[Callable[[Graph, Op, int], str | None], ...] = (_lost_eps, _ctc, _too_few, _float16)
-    return next(filter(None, (cause(graph, op, value) for cause in causes)), None)
+    return (
+        _lost_eps(graph, op)
+        or _ctc_too_short(graph, op, value)
+        or _too_few_elements(graph, op, value)
+        or _float16_overflow(graph, op, value)
+    )
 
 
 def _base(op: Op) -> str:
     """As in `div`, for `aten.div_.Tensor` and `aten._foreach_div.List`."""
-    return op.name.split(".")[1].removeprefix("_foreach_").rstrip("_")
+    return base_name(op.name).removeprefix("foreach_")
 
 
 def _operands(graph: Graph, op: Op, name: str | None) -> list[tuple[int, Stats]]:
+    """The tensors that an operator got as the argument `name`, with their statistics."""
     given = (value for operand, value in zip(op.operands, op.inputs, strict=True) if operand == name)
     return [(value, stats) for value in given if (stats := graph.values[value].stats)]
 
 
-def _lost_eps(graph: Graph, op: Op, value: int) -> str | None:
+def _lost_eps(graph: Graph, op: Op) -> str | None:
     zeros = [index for index, stats in _operands(graph, op, _POLES.get(_base(op))) if stats.zeros]
     eps = _eps_behind(graph, zeros[0]) if zeros else None
     if eps is None:
@@ -41,7 +46,7 @@ def _lost_eps(graph: Graph, op: Op, value: int) -> str | None:
 
 
 def lost_eps_in_update(graph: Graph) -> str | None:
-    """That an optimizer's `eps` is too small for float16. This needs no statistics."""
+    """A message if an optimizer's `eps` is too small for float16. This needs no statistics."""
     divisors = (
         value
         for op in graph.ops
@@ -74,9 +79,9 @@ def _eps_behind(graph: Graph, value: int) -> float | None:
     return None
 
 
-def _ctc(graph: Graph, op: Op, value: int) -> str | None:
+def _ctc_too_short(graph: Graph, op: Op, value: int) -> str | None:
     stats = graph.values[value].stats
-    if _base(op) not in ("_ctc_loss", "_cudnn_ctc_loss") or stats is None or stats.nans:
+    if _base(op) not in ("ctc_loss", "cudnn_ctc_loss") or stats is None or stats.nans:
         return None
     lengths = [arguments(op).get(name) for name in ("input_lengths", "target_lengths")]
     detail = "once a blank is counted between repeated labels"
@@ -91,23 +96,19 @@ def _ctc(graph: Graph, op: Op, value: int) -> str | None:
     )
 
 
-def _too_few(graph: Graph, op: Op, value: int) -> str | None:
+def _too_few_elements(graph: Graph, op: Op, value: int) -> str | None:
     name, shape = _base(op), graph.values[op.inputs[0]].shape if op.inputs else None
     if shape is not None and 0 in shape:
         return "Its input is empty, and the mean of nothing is NaN. Skip the empty case."
     if name.startswith("nll_loss") and name.endswith("forward"):
         total = graph.values[op.outputs[-1]].stats
-        if total and total.zeros and arguments(op).get("reduction") == 1:
+        if total and total.zeros and arguments(op).get("reduction") == _REDUCTION_MEAN:
             return (
                 "No target counts, since each is `ignore_index` or has weight 0. Skip such batches, or fix the labels."
             )
-    if name in ("std", "var", "std_mean", "var_mean") and _size(shape) == _size(graph.values[value].shape) != 0:
+    if name in ("std", "var", "std_mean", "var_mean") and numel(graph, op.inputs[0]) == numel(graph, value) != 0:
         return "The sample variance of a single element is NaN. Give it more than one, or pass `correction=0`."
     return None
-
-
-def _size(shape: tuple[int | str | None, ...] | None) -> int:
-    return math.prod(size if isinstance(size, int) else 0 for size in ((0,) if shape is None else shape))
 
 
 def outside_domain(graph: Graph, op: Op) -> str | None:
@@ -123,9 +124,9 @@ def outside_domain(graph: Graph, op: Op) -> str | None:
     return None
 
 
-def _float16(graph: Graph, op: Op, value: int) -> str | None:
+def _float16_overflow(graph: Graph, op: Op, value: int) -> str | None:
     record = graph.values[value]
-    overflows = _base(op) in ("_to_copy", "add", "sub", "mul", "sum", "exp", "mm", "bmm", "addmm", "convolution")
+    overflows = _base(op) in ("to_copy", "add", "sub", "mul", "sum", "exp", "mm", "bmm", "addmm", "convolution")
     exponent = arguments(op).get("exponent")
     overflows |= _base(op) == "pow" and isinstance(exponent, int | float) and exponent > 1
     if record.dtype == "float16" and record.stats and record.stats.infs and overflows:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from explorer.analysis.amounts import bytes_text
 from explorer.analysis.checkpoints import freed_by_groups
@@ -16,6 +17,13 @@ _WORTHWHILE = 0.02  # of what was alive
 _MOST_CHANGES = 3
 
 
+class _Change(NamedTuple):
+    """A change to the code, and the bytes that it would have freed by the time of the failure."""
+
+    nbytes: int
+    advice: str
+
+
 def explained(graph: Graph, failure: Failure) -> str:
     """What follows the culprit's name in the message."""
     asked = failure.requested_bytes
@@ -23,7 +31,9 @@ def explained(graph: Graph, failure: Failure) -> str:
     if not peaks(graph) or graph.is_truncated:
         return message
     # Only a device's allocator raises OutOfMemoryError. The host's raises a RuntimeError.
-    device = min(peaks(graph), key=lambda peak: (peak.device == "cpu") == (failure.type == "OutOfMemoryError")).device
+    is_host = failure.type != "OutOfMemoryError"
+    devices = [peak.device for peak in peaks(graph)]
+    device = next((each for each in devices if (each == "cpu") == is_host), devices[0])
     if not (alive := alive_at(on_device(graph, device), len(graph.ops) - 1)):
         return message
     total = sum(span.nbytes for span in alive)
@@ -33,45 +43,57 @@ def explained(graph: Graph, failure: Failure) -> str:
     for reading in graph.memory.allocators if graph.memory else ():
         if reading.device == device and reading.allocated > 1.5 * total:
             message += f" Tensors that this code did not use hold another {bytes_text(reading.allocated - total)}."
-    changes = sorted((each for each in _changes(graph, device, alive) if each[0] > _WORTHWHILE * total), reverse=True)
-    texts = [f"{change} ({bytes_text(nbytes)})" for nbytes, change in changes[:_MOST_CHANGES]]
+    changes = sorted(
+        (each for each in _changes(graph, device, alive) if each.nbytes > _WORTHWHILE * total), reverse=True
+    )
+    texts = [f"{each.advice} ({bytes_text(each.nbytes)})" for each in changes[:_MOST_CHANGES]]
     if texts:
         message += f" To free most, {texts[0]}." + (f" Or {'; or '.join(texts[1:])}." if texts[1:] else "")
     return message
 
 
-def _changes(graph: Graph, device: str, alive: list[Lifetime]) -> Iterator[tuple[int, str]]:
-    """Each change that applies, with the bytes that it would have freed by then."""
-    last, saved = len(graph.ops) - 1, storage_names(graph).savers
-    piled: set[int | None] = set()
+def _changes(graph: Graph, device: str, alive: list[Lifetime]) -> Iterator[_Change]:
+    """Each change that applies to this run."""
+    piled_up: set[int | None] = set()  # the storages that earlier steps left behind
     for each in growth(graph):
-        piled.update(span.storage for span in each.spans)
+        piled_up.update(span.storage for span in each.spans)
         nbytes = sum(span.nbytes for span in each.spans if span.device == device)
-        yield nbytes, "stop keeping every step's tensors" + (f" in `{each.holder}`" if each.holder else "")
-    current = [span for span in alive if span.storage not in piled]
+        yield _Change(nbytes, "stop keeping every step's tensors" + (f" in `{each.holder}`" if each.holder else ""))
+    current = [span for span in alive if span.storage not in piled_up]
     roles = Counter(dict(by_role(current)))
+
     updating = [span for span in current if span.role == "temporary" and graph.ops[span.start].phase == "optimizer"]
     in_update = sum(span.nbytes for span in updating)
     if any(graph.ops[span.start].name.startswith("aten._foreach_") for span in updating):
-        yield in_update, "give the optimizer `fused=True` or `foreach=False`"
-    yield (roles["activation"] + roles["temporary"] - in_update) // 2, "halve the batch"
+        yield _Change(in_update, "give the optimizer `fused=True` or `foreach=False`")
+    yield _Change((roles["activation"] + roles["temporary"] - in_update) // 2, "halve the batch")
+
+    saved = storage_names(graph).savers
     for_backward = sum(span.nbytes for span in current if span.role == "activation" and span.storage in saved)
     modes = {call.training for call in graph.calls if call.kind == "module"}
     is_training = any(op.phase in ("backward", "optimizer") for op in graph.ops) or modes != {False}
     if for_backward and not is_training:
-        yield for_backward, "run it under `torch.no_grad()`, unless it needs gradients"
-    elif for_backward and not piled and (groups := freed_by_groups(graph, device, last)):
+        yield _Change(for_backward, "run it under `torch.no_grad()`, unless it needs gradients")
+    elif for_backward and not piled_up and (groups := freed_by_groups(graph, device, len(graph.ops) - 1)):
         glob = max(groups, key=groups.__getitem__)
-        yield groups[glob], f"checkpoint `{glob}`"
-    if graph.ops[last].phase == "forward":
-        begin = graph.steps[-2].end if len(graph.steps) > 1 and graph.steps[-2].kind != "call" else 0
-        old = [span for span in current if span.role == "gradient" and (span.start < begin or not span.is_made)]
-        if not any(op.phase == "backward" for op in graph.ops[begin:]):
-            yield sum(span.nbytes for span in old), "call `zero_grad()` before the forward pass, unless accumulating"
-    yield roles["optimizer_state"], "use an optimizer with little state, such as Adafactor"
+        yield _Change(groups[glob], f"checkpoint `{glob}`")
+
+    yield _Change(
+        _old_gradient_bytes(graph, current), "call `zero_grad()` before the forward pass, unless accumulating"
+    )
+    yield _Change(roles["optimizer_state"], "use an optimizer with little state, such as Adafactor")
     if for_backward or roles["gradient"]:
-        yield roles["gradient"] // 2, "freeze half of the parameters"
+        yield _Change(roles["gradient"] // 2, "freeze half of the parameters")
     else:
         weights = (span for span in alive if span.role == "parameter" and span.value is not None)
-        wide = sum(span.nbytes for span in weights if graph.values[span.value or 0].dtype == "float32")
-        yield wide // 2, "hold the weights in bfloat16"
+        in_float32 = sum(span.nbytes for span in weights if graph.values[span.value or 0].dtype == "float32")
+        yield _Change(in_float32 // 2, "hold the weights in bfloat16")
+
+
+def _old_gradient_bytes(graph: Graph, alive: list[Lifetime]) -> int:
+    """The bytes of earlier steps' gradients, if the failure came in a step's first forward pass."""
+    step_start = graph.steps[-2].end if len(graph.steps) > 1 and graph.steps[-2].kind != "call" else 0
+    if graph.ops[-1].phase != "forward" or any(op.phase == "backward" for op in graph.ops[step_start:]):
+        return 0
+    gradients = (span for span in alive if span.role == "gradient")
+    return sum(span.nbytes for span in gradients if span.start < step_start or not span.is_made)

@@ -13,6 +13,11 @@ def at_line(graph: Graph, site: int | None) -> str:
     return "" if site is None else f" ({graph.sites[site]})"
 
 
+def at_op(graph: Graph, op: int) -> str:
+    """`at_line` for the user's line that ran an operator."""
+    return at_line(graph, user_site(graph, op))
+
+
 def times(count: int) -> str:
     """As in "once" or "12 times"."""
     return "once" if count == 1 else f"{count:,} times"
@@ -20,17 +25,17 @@ def times(count: int) -> str:
 
 def operator(graph: Graph, op: int) -> str:
     """As in "`addmm` in `model.head` (cell 4, line 7)"."""
-    parts = graph.ops[op].name.split(".")
-    return _with_location(
-        graph, op, _PUBLIC_NAMES.get(parts[1], parts[1]) if parts[0] == "aten" else graph.ops[op].name
-    )
+    name = graph.ops[op].name
+    if name.startswith("aten."):
+        name = name.split(".")[1]
+    return _with_location(graph, op, _PUBLIC_NAMES.get(name, name))
 
 
-def written(graph: Graph, op: int) -> str:
+def as_written(graph: Graph, op: int) -> str:
     """The call that the user wrote for an operator: "`model.head` (cell 4, line 7)", "`.data` in `model` (…)"."""
     call = graph.calls[graph.ops[op].call]
     if call.kind == "module":
-        return f"`{call.module}`{at_line(graph, user_site(graph, op))}"
+        return f"`{call.module}`{at_op(graph, op)}"
     return _with_location(graph, op, call.name) if call.kind == "call" else operator(graph, op)
 
 
@@ -41,7 +46,7 @@ def is_sample(graph: Graph, op: int) -> bool:
 
 def _with_location(graph: Graph, op: int, name: str) -> str:
     module = module_of(graph, op)
-    return f"`{name}`" + (f" in `{module}`" if module else "") + at_line(graph, user_site(graph, op))
+    return f"`{name}`" + (f" in `{module}`" if module else "") + at_op(graph, op)
 
 
 def meta(graph: Graph, value: int) -> str:
@@ -57,6 +62,6 @@ def source(graph: Graph, value: int, consumer: int | None = None) -> str:
         op = graph.ops[record.producer]
         incidental = op.internal or (op.call == consumer and (op.view or op.name == "aten._to_copy.default"))
         if not (incidental and op.inputs):
-            return written(graph, record.producer)
+            return as_written(graph, record.producer)
         record = graph.values[op.inputs[0]]
     return f"`{record.name}`" if record.name else "outside the trace"

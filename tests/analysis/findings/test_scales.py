@@ -1,5 +1,6 @@
 """Numbers out of scale: each gets one warning, its advice repairs the program, and what only looks wrong gets none."""
 
+import copy
 import re
 
 import pytest
@@ -52,6 +53,40 @@ def test_a_trained_batch_norm_that_is_given_raw_pixels():
     model.eval()
     assert list(warned(torch.no_grad()(lambda: model(images * 255))).cause) == ["large"]
     assert warned(torch.no_grad()(lambda: model(images))).empty
+
+
+def trained_until_its_weights_are_large(bias):
+    """A tanh network that has learnt a batch by heart, its optimizer, and the batch."""
+    torch.manual_seed(0)
+    x, y = torch.randn(256, 16), torch.randint(4, (256,))
+    model = nn.Sequential(
+        nn.Linear(16, 64, bias), nn.Tanh(), nn.Linear(64, 64, bias), nn.Tanh(), nn.Linear(64, 4, bias)
+    )
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
+    step = training(model, x, y, optimizer=lambda *_, lr: optimizer)
+    assert [step() for _ in range(120)][-1] < 0.1 and model[2].weight.std() > 0.5
+    return model, optimizer, x
+
+
+def test_new_labels_do_not_make_trained_weights_a_bad_initialisation():
+    model, _, x = trained_until_its_weights_are_large(bias=True)
+    loaded = copy.deepcopy(model)  # with a new optimizer, only the weights show that they were trained
+    assert list(warned(training(loaded, x, torch.randint(4, (256,)), lr=1e-3)).message) == []
+
+
+def test_the_optimizers_count_of_steps_shows_that_weights_were_trained():
+    model, optimizer, x = trained_until_its_weights_are_large(bias=False)
+    step = training(model, x, torch.randint(4, (256,)), optimizer=lambda *_, lr: optimizer)
+    assert list(warned(step, steps=1).message) == []
+
+
+@pytest.mark.parametrize("draw", [nn.init.normal_, nn.init.uniform_, lambda weight: nn.init.normal_(weight, std=3)])
+def test_biases_that_are_drawn_like_the_weights_do_not_look_trained(draw):
+    torch.manual_seed(0)
+    model = mlp(nn.Tanh, depth=2, width=64)
+    for parameter in model.parameters():
+        draw(parameter)
+    assert list(warned(training(model, *data())).kind) == ["weight_scale"]
 
 
 def normalised_after_the_first_layer(x, y):

@@ -21,14 +21,8 @@ def graph_break(facts: GraphFacts) -> Iterator[Report]:
     first = {(event.site, event.reason): op for event, op in reversed(breaks(graph))}
     for (site, reason), op in sorted(first.items(), key=lambda entry: entry[1] or 0):
         module = None if op is None else module_of(graph, op)
-        yield Report(
-            f"The compiled graph breaks{wording.at_line(graph, site)}. {_sentence(reason)}",
-            None,
-            None,
-            op,
-            module,
-            site,
-        )
+        message = f"The compiled graph breaks{wording.at_line(graph, site)}. {_sentence(reason)}"
+        yield Report(message, op=op, module=module, site=site)
 
 
 @check(

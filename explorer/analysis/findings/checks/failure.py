@@ -6,11 +6,12 @@ from explorer.analysis.findings import out_of_memory, wording
 from explorer.analysis.findings.checks.loss_terms import without_create_graph
 from explorer.analysis.findings.checks.missing_gradients import NO_GRADIENT, no_gradient
 from explorer.analysis.findings.cuts import NoGradientCause
+from explorer.analysis.findings.dataflow import calls_around, tensors
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.findings.grouping import together
 from explorer.analysis.saves import held
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import enclosing_calls, module_of, user_site
+from explorer.graph.flow import module_of, user_site
 from explorer.graph.model import Failure, FailureCause, Graph, Save, Shape
 
 _ADVICE: dict[FailureCause, str] = {
@@ -41,56 +42,68 @@ def error(facts: GraphFacts) -> Iterator[Report]:
     graph, failure = facts.graph, facts.graph.failure
     if failure is None:
         return
-    cause = failure.cause
-    if cause == "inplace" and (found := _overwritten(graph, failure)):
-        yield found
+    if failure.cause == "inplace" and (report := _overwritten(graph, failure)):
+        yield report
         return
     op = failure.forward_op if failure.op is None else failure.op
     site = failure.site if failure.op is None else user_site(graph, failure.op)
-    headline = failure.message.strip().partition("\n")[0].rstrip(".")
-    message = f"{_culprit(graph, failure)} raised {failure.type}{': ' if headline else ''}{headline}."
-    if cause == "out_of_memory":
-        message = f"{_culprit(graph, failure)} {out_of_memory.explained(graph, failure)}"
-    elif facts.backward_refused:
-        message += _why_refused(facts)
-    elif cause is not None and cause in _ADVICE and (operands := _operands(graph, failure)):
-        message = f"{_linear_mismatch(graph, failure, cause) or message} {'; '.join(operands)}."
-        message = _attention_mismatch(facts, failure) or message + _advice(facts, failure, cause, len(operands))
-    elif facts.flow.name(failure.op) == "binary_cross_entropy" and facts.flow.layer(graph.ops[op or 0].inputs[0]):
-        source = wording.source(graph, facts.flow.origin(graph.ops[op or 0].inputs[0]))
-        message += f" It expects probabilities, and got logits from {source}. Use `binary_cross_entropy_with_logits`."
     subject = failure.type if op is None else graph.ops[op].name
-    yield Report(message, subject, cause, op, graph.calls[failure.call].module, site)
+    yield Report(_message(facts, failure), subject, failure.cause, op, graph.calls[failure.call].module, site)
 
 
-def _advice(facts: GraphFacts, failure: Failure, cause: FailureCause, operands: int) -> str:
-    """The change to make. Shapes need not be equal to fit, so it depends on what the operands are."""
-    flow, graph = facts.flow, facts.graph
-    inputs = graph.calls[failure.call].inputs if failure.op is None else graph.ops[failure.op].inputs
-    given = [value for value in inputs if value is not None]
-    if cause == "index" and flow.name(failure.op).startswith("nll_loss"):
-        last = flow.sizes(given[0])[:2][-1] - 1
+def _message(facts: GraphFacts, failure: Failure) -> str:
+    graph, flow, cause = facts.graph, facts.flow, failure.cause
+    if cause == "out_of_memory":
+        return f"{_culprit(graph, failure)} {out_of_memory.explained(graph, failure)}"
+    headline = failure.message.strip().partition("\n")[0].rstrip(".")
+    raised = f"{_culprit(graph, failure)} raised {failure.type}{': ' if headline else ''}{headline}."
+    if facts.backward_refused:
+        return raised + _why_refused(facts)
+    if cause is not None and cause in _ADVICE and (operands := _operands(graph, failure)):
+        lead = _linear_mismatch(graph, failure) or raised
+        advice = _advice(facts, failure, cause, len(operands))
+        return _attention_mismatch(facts, failure) or f"{lead} {'; '.join(operands)}.{advice}"
+    if (
+        failure.op is not None
+        and flow.name(failure.op) == "binary_cross_entropy"
+        and flow.layer(flow.input(failure.op))
+    ):
+        source = wording.source(graph, flow.origin(flow.input(failure.op)))
         return (
-            f" Labels must be from 0 to {last}. Number them so, give the last layer more outputs, or pass a number "
-            "that marks unlabelled data as `ignore_index`."
+            f"{raised} It expects probabilities, and got logits from {source}. Use `binary_cross_entropy_with_logits`."
         )
-    if cause == "shape" and any(map(flow.is_weight, given)):
-        return " Build the layer for this input, or change the input to fit the layer."
-    # Without an operator, torch's own test failed, and that may concern a layer's settings or a mask.
-    is_unclear = cause == "shape" and (failure.op is None and graph.calls[failure.call].module is not None)
-    is_alike = cause == "shape" and len({graph.values[value].shape for value in given}) == 1
-    return "" if operands < 2 or is_unclear or is_alike else _ADVICE[cause]
+    return raised
+
+
+def _advice(facts: GraphFacts, failure: Failure, cause: FailureCause, operand_count: int) -> str:
+    """The change to make. Shapes need not be equal to fit, so the advice depends on what the operands are."""
+    flow, graph = facts.flow, facts.graph
+    given = tensors(graph.calls[failure.call].inputs if failure.op is None else graph.ops[failure.op].inputs)
+    if cause == "index" and flow.name(failure.op).startswith("nll_loss"):
+        classes = flow.sizes(given[0])[:2][-1]  # the scores are [classes] or [batch, classes, ...]
+        return (
+            f" Labels must be from 0 to {classes - 1}. Number them so, give the last layer more outputs, or pass a "
+            "number that marks unlabelled data as `ignore_index`."
+        )
+    if cause == "shape":
+        if any(map(flow.is_weight, given)):
+            return " Build the layer for this input, or change the input to fit the layer."
+        # Without an operator, torch's own test failed, and that may concern a layer's settings or a mask.
+        is_unclear = failure.op is None and graph.calls[failure.call].module is not None
+        if is_unclear or len({graph.values[value].shape for value in given}) == 1:
+            return ""
+    return _ADVICE[cause] if operand_count > 1 else ""
 
 
 def _attention_mismatch(facts: GraphFacts, failure: Failure) -> str:
     """The message for a `MultiheadAttention` that got the wrong number of features. Empty for any other failure."""
     graph = facts.graph
-    calls = (graph.calls[call] for call in enclosing_calls(graph.calls, failure.call))
+    calls = calls_around(graph, failure.call)
     call = next((call for call in calls if call.kind == "module"), None)
     if call is None or failure.cause != "shape":
         return ""
     shapes = {state.name.rpartition(".")[2]: state.shape for state in graph.states if state.module == call.module}
-    given = [value for value in call.inputs if value is not None]
+    given = tensors(call.inputs)
     for value, (role, argument) in zip(given, _ATTENTION_INPUTS.items(), strict=False):
         weight, sizes = shapes.get("in_proj_weight") or shapes.get(f"{role[0]}_proj_weight"), graph.values[value].shape
         if weight and sizes and weight[-1] != sizes[-1]:
@@ -103,16 +116,21 @@ def _attention_mismatch(facts: GraphFacts, failure: Failure) -> str:
 
 
 def _culprit(graph: Graph, failure: Failure) -> str:
+    """What raised, with its line: an operator, a gradient formula, a module or a function."""
     if failure.op is not None:
         return wording.operator(graph, failure.op)
     if failure.forward_op is not None:
         return f"The gradient of {wording.operator(graph, failure.forward_op)}"
     call = graph.calls[failure.call]
-    if call.name == "raise" and call.parent is not None:  # the box of a `raise` or an `assert`
-        call = graph.calls[call.parent]
-    name = call.module if call.kind == "module" else call.name if call.kind in ("call", "function") else None
-    if call.kind == "function" and call.phase == "backward":
-        name = f"{name}.backward"
+    if call.name == "raise":
+        call = graph.calls[call.parent or 0]
+    name = None
+    if call.kind == "module":
+        name = call.module
+    elif call.kind == "function" and call.phase == "backward":
+        name = f"{call.name}.backward"
+    elif call.kind in ("call", "function"):
+        name = call.name
     return (f"`{name}`" if name else "The code") + wording.at_line(graph, failure.site)
 
 
@@ -140,24 +158,29 @@ def _operands(graph: Graph, failure: Failure) -> list[str]:
         named = [(f"Input {index}", value) for index, value in enumerate(call.inputs) if value is not None]
     else:
         named = []
-    several_devices = len({graph.values[value].device for _, value in named}) > 1
-    return [
-        f"{name} is {wording.meta(graph, value)}{f' on {graph.values[value].device}' * several_devices} "
-        f"from {wording.source(graph, value, failure.call)}"
-        for name, value in named[:_MOST_OPERANDS]
-    ] + [f"{len(named) - _MOST_OPERANDS} more operands follow"] * (len(named) > _MOST_OPERANDS)
+    has_several_devices = len({graph.values[value].device for _, value in named}) > 1
+    texts = []
+    for name, value in named[:_MOST_OPERANDS]:
+        device = f" on {graph.values[value].device}" if has_several_devices else ""
+        texts.append(
+            f"{name} is {wording.meta(graph, value)}{device} from {wording.source(graph, value, failure.call)}"
+        )
+    if len(named) > _MOST_OPERANDS:
+        texts.append(f"{len(named) - _MOST_OPERANDS} more operands follow")
+    return texts
 
 
-def _linear_mismatch(graph: Graph, failure: Failure, cause: FailureCause) -> str:
+def _linear_mismatch(graph: Graph, failure: Failure) -> str:
     """The message for a linear layer that got the wrong number of features. Empty for any other failure."""
-    if failure.op is None or cause != "shape":
+    if failure.op is None or failure.cause != "shape":
         return ""
     op = graph.ops[failure.op]
     module = graph.calls[op.call].module
     if op.name not in ("aten.addmm.default", "aten.mm.default") or module is None:
         return ""
     given, weight = (graph.values[value] for value in op.inputs[-2:])
-    stored = weight if weight.producer is None else graph.values[(*graph.ops[weight.producer].inputs, op.inputs[-1])[0]]
+    transposed = () if weight.producer is None else graph.ops[weight.producer].inputs  # `linear` takes `weight.t()`
+    stored = graph.values[transposed[0]] if transposed else weight
     if stored.role != "parameter" or not given.shape or not weight.shape or given.shape[-1] == weight.shape[0]:
         return ""
     if given.producer is not None and (module_of(graph, given.producer) or "").startswith(f"{module}."):
@@ -168,7 +191,7 @@ def _linear_mismatch(graph: Graph, failure: Failure, cause: FailureCause) -> str
 
 def _overwritten(graph: Graph, failure: Failure) -> Report | None:
     """Finds the saved tensor whose version check failed, and the first later write to its storage."""
-    writers: dict[int | None, list[int]] = {}
+    writers: dict[int | None, list[int]] = {}  # by storage
     for index, op in enumerate(graph.ops):
         for value in op.writes:
             writers.setdefault(graph.values[value].storage, []).append(index)
@@ -191,9 +214,10 @@ def _overwritten(graph: Graph, failure: Failure) -> Report | None:
         if graph.ops[writer].phase == "optimizer"
         else "Write that step out of place, or `clone()` the tensor first."
     )
+    tensor = f"`{name}`, {wording.meta(graph, save.value)}," if name else wording.meta(graph, save.value)
     message = (
-        f"{wording.operator(graph, save.op)} saved {f'`{name}`, ' if name else ''}{wording.meta(graph, save.value)}"
-        f"{',' if name else ''} for backward, and {wording.operator(graph, writer)} overwrote it. {advice}"
+        f"{wording.operator(graph, save.op)} saved {tensor} for backward, and {wording.operator(graph, writer)} "
+        f"overwrote it. {advice}"
     )
     return report_at(graph, writer, message, graph.ops[writer].name, "inplace")
 

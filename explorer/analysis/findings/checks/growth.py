@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from explorer.analysis.amounts import bytes_text
+from explorer.analysis.findings import wording
 from explorer.analysis.findings.checks.totals import running_total
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.growth import Growth, growth
@@ -24,7 +25,7 @@ _WORTH_A_NOTE, _WORTH_A_WARNING = 0.001, 0.01  # of the peak, each step
         "Tensors of every step stay alive, in a trace of three steps or more. "
         "`subject` is the variable that holds them.",
         topic="memory",
-        needs=("run",),
+        needs=("run", "three_steps"),
         causes={
             "graph": "It keeps autograd graphs that backward never frees.",
             "attached": "It keeps tensors that were not detached.",
@@ -40,7 +41,7 @@ def memory_growth(facts: GraphFacts) -> Iterator[Report]:
             continue
         largest = each.spans[0]
         name = storage_names(graph).of(largest, by_variable=False)
-        line = "" if name.site is None else f" ({graph.sites[name.site]})"
+        line = wording.at_line(graph, name.site)
         holder = f"`{each.holder}`" if each.holder else "something"
         message = f"Memory grows by {bytes_text(each.bytes_per_step)} a step, because {holder} keeps "
         if each.saved_bytes:
@@ -61,11 +62,13 @@ def memory_growth(facts: GraphFacts) -> Iterator[Report]:
 def _is_running_total(facts: GraphFacts, grown: Growth) -> bool:
     """Whether the finding `running_total` has this cause already."""
     graph = facts.graph
-    sums = {report.site for report in running_total(facts)} if grown.saved_bytes and graph.memory else set()
-    if not sums or graph.memory is None:
+    if not grown.saved_bytes or graph.memory is None:
+        return False
+    sums = {report.site for report in running_total(facts)}
+    if not sums:
         return False
     held = {value for name, value in graph.memory.holders if name == grown.holder}
-    makers = {graph.values[value].producer for value in held | facts.ancestors(held)}
+    makers = {graph.values[value].producer for value in held | facts.flow.ancestors(held)}
     return grown.holder is None or any(op is not None and user_site(graph, op) in sums for op in makers)
 
 
@@ -82,8 +85,9 @@ def _may_await_backward(graph: Graph, grown: Growth) -> bool:
         if is_differentiable(graph, op):
             known = [step for value in op.inputs if (step := steps.get(value)) is not None]
             if module_of(graph, index) is not None:
-                known.append(now := step_of(graph, index) or 0)
-                if min(known) < now:
+                now = step_of(graph, index) or 0
+                known.append(now)
+                if min(known) < now:  # a module continues the graph of an earlier step
                     return True
             steps |= dict.fromkeys(op.outputs, min(known, default=None))
     return False

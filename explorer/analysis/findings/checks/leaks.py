@@ -162,6 +162,7 @@ _LABELS: _Causes = {
 
 
 def _register(name: str, summary: str, causes: _Causes) -> None:
+    """Declares a kind whose findings are the observations `name.cause`, put into words."""
     meanings = {cause: meaning for cause, (meaning, _) in causes.items()}
 
     @check(FindingKind(name, "warning", summary, "leaks", ("check",), meanings, observations=("leaks",)))
@@ -179,16 +180,16 @@ def _register(name: str, summary: str, causes: _Causes) -> None:
 
 def _names(graph: Graph, op: int, values: tuple[int, ...]) -> dict[str, str]:
     """How a message names the operator, its tensors, the changed input and the operator where the examples meet."""
-    record, names = graph.ops[op], {"op": wording.written(graph, op)}
+    record, names = graph.ops[op], {"op": wording.as_written(graph, op)}
     if record.inputs and record.outputs:
         names |= {"before": wording.meta(graph, record.inputs[0]), "after": wording.meta(graph, record.outputs[0])}
     if values:
         variables = (name for name, value in graph.variables if value == values[0])
         name = graph.values[values[0]].name or next(variables, None)
-        is_named = name and "<" not in name
+        is_named = name and "<" not in name  # a tensor without a variable has a description in angle brackets
         names["input"] = f"`{name}`" if is_named else f"the {wording.meta(graph, values[0])} input"
     if len(values) > 1 and (meeting := graph.values[values[1]].producer) is not None:
-        names["meeting"] = wording.written(graph, meeting)
+        names["meeting"] = wording.as_written(graph, meeting)
     return names
 
 

@@ -68,13 +68,13 @@ _LOG_TARGET = (
 )
 def wrong_loss_input(facts: GraphFacts) -> Iterator[Report]:
     """One report for each activation to blame, or else each loss, if a gradient is or can be taken through it."""
-    flow, losses = facts.flow, trained_losses(facts)
+    flow, losses = facts.flow, facts.shared(trained_losses)
     found: dict[int, Report] = {}
     for loss in (*losses, *_activations(facts, losses)):
         if report := _report(flow, loss):
             activation = flow.maker(loss.scores) if report.cause in _NOT_LOGITS else None
             found.setdefault(loss.op if activation is None else activation, report)
-    yield from (found[op] for op in flow.first_of_each(found))
+    yield from (found[op] for op in flow.first_per_expression(found))
 
 
 def _activations(facts: GraphFacts, losses: list[Loss]) -> Iterator[Loss]:
@@ -84,15 +84,15 @@ def _activations(facts: GraphFacts, losses: list[Loss]) -> Iterator[Loss]:
     for op in flow.named("softmax", "sigmoid"):
         if ops[op].node is None or (facts.backward_ops and op not in facts.differentiated):
             continue
-        first = flow.maker(ops[op].inputs[0])
-        # It may only have written to another part of the storage, as an LSTM cell does with its gates.
-        is_repeated = flow.name(first) == flow.name(op) and flow.origin(ops[op].inputs[0]) in ops[first or 0].outputs
+        first = flow.maker(flow.input(op))
+        # The first activation may only have written to another part of the storage, as in an LSTM cell's gates.
+        is_repeated = flow.name(first) == flow.name(op) and flow.origin(flow.input(op)) in ops[first or 0].outputs
         if is_repeated and flow.name(op) == "softmax":  # over one axis and then another, each does its own work
             axis = flow.dim(op)
-            if axis is None or flow.axis_at_origin(ops[op].inputs[0], axis) != flow.dim(first or 0):
+            if axis is None or flow.axis_at_origin(flow.input(op), axis) != flow.dim(first or 0):
                 continue
-        if is_repeated or op in last or "log" in map(flow.name, flow.consumers(ops[op].outputs[0])):
-            yield Loss(op, ops[op].inputs[0], "logits")
+        if is_repeated or op in last or "log" in map(flow.name, flow.consumers(flow.output(op))):
+            yield Loss(op, flow.input(op), "logits")
 
 
 def _report(flow: Dataflow, loss: Loss) -> Report | None:
@@ -104,19 +104,19 @@ def _report(flow: Dataflow, loss: Loss) -> Report | None:
     is_divergence = loss.targets == "distribution" and loss.expects == "log_probabilities"
     if loss.expects == "logits" and loss.axis is not None and flow.sizes(loss.scores)[loss.axis] == 1:
         cause, template = "one_class", _ONE_CLASS
-    elif loss.expects != "logits" and cause == "softmax" and _is_over_one(flow, maker):
+    elif loss.expects != "logits" and cause == "softmax" and _is_over_one_class(flow, maker):
         cause, template = "one_class", _ONE_PROBABILITY
     elif is_divergence and loss.target is not None and flow.name(flow.maker(loss.target)) == "log_softmax":
         cause, template = "swapped", _LOG_TARGET
     elif _is_swapped(flow, loss):
         cause, template = "swapped", _SWAPPED
-    elif cause in _MISTAKES.get(loss.expects, ()) and flow.needs_gradient(loss.scores):
+    elif cause in _MISTAKES.get(loss.expects, ()) and flow.requires_grad(loss.scores):
         template = _MISTAKES[loss.expects][cause]
     else:
         return None
     message = template.format(
-        loss=wording.written(graph, loss.op),
-        source=wording.source(graph, loss.scores) if maker is None else wording.written(graph, maker),
+        loss=wording.as_written(graph, loss.op),
+        source=wording.source(graph, loss.scores) if maker is None else wording.as_written(graph, maker),
         cause=cause,
         effect=_EFFECTS.get(cause),
         what="probabilities" if cause in ("softmax", "sigmoid") else "logits",
@@ -126,7 +126,7 @@ def _report(flow: Dataflow, loss: Loss) -> Report | None:
 
 
 def _before_averaging(flow: Dataflow, value: int, depth: int = 4) -> int | None:
-    """The first of the probabilities that were only joined, resized, averaged or scaled down to give a tensor."""
+    """If a tensor is only probabilities that were joined, resized, averaged or scaled down, the first of those."""
     if not depth or (op := flow.maker(value)) is None:
         return None
     record, name = flow.graph.ops[op], flow.name(op)
@@ -134,37 +134,42 @@ def _before_averaging(flow: Dataflow, value: int, depth: int = 4) -> int | None:
         return value
     if name in ("mul", "div"):  # a large factor makes bounded logits of them
         factor = arguments(record).get("other")
-        passes = isinstance(factor, int | float) and factor > 0 and (factor <= 1 if name == "mul" else factor >= 1)
+        if not isinstance(factor, int | float) or factor <= 0:
+            return None
+        averages = factor <= 1 if name == "mul" else factor >= 1
     else:
-        passes = name in ("cat", "stack", "mean", "add") or name.startswith("upsample") or "pool" in name
-    found = [_before_averaging(flow, each, depth - 1) for each in record.inputs] if passes else []
+        averages = name in ("cat", "stack", "mean", "add") or name.startswith("upsample") or "pool" in name
+    found = [_before_averaging(flow, each, depth - 1) for each in record.inputs] if averages else []
     return found[0] if found and None not in found else None
 
 
 def _is_classified(flow: Dataflow, loss: Loss) -> bool:
     """Whether the scores meet labels. Distillation takes a softmax of hidden features too."""
-    users = flow.users(flow.graph.ops[loss.op].outputs[0])
+    users = flow.users(flow.output(loss.op))
     return loss.targets == "binary" or any(flow.name(user).startswith("nll_loss") for user in users)
 
 
 def _kind_of_score(flow: Dataflow, value: int, *, is_classified: bool) -> str:
+    """The word `logits` for a layer's result, the name of the activation that made a tensor, or else nothing."""
     maker = flow.maker(value)
     name = flow.name(maker)
     if maker is not None and name in _EFFECTS:
-        given = flow.graph.ops[maker].inputs[0]
+        given = flow.input(maker)
         is_block = is_classified and "batch_norm" in flow.name(flow.maker(given))
         return name if is_block or flow.layer(given) else ""
-    return name if name in ("softmax", "sigmoid") else "logits" if flow.layer(value) else ""
+    if name in ("softmax", "sigmoid"):
+        return name
+    return "logits" if flow.layer(value) else ""
 
 
-def _is_over_one(flow: Dataflow, op: int | None) -> bool:
+def _is_over_one_class(flow: Dataflow, op: int | None) -> bool:
     axis = None if op is None else flow.dim(op)
-    return op is not None and axis is not None and flow.sizes(flow.graph.ops[op].inputs[0])[axis] == 1
+    return op is not None and axis is not None and flow.sizes(flow.input(op))[axis] == 1
 
 
 def _is_swapped(flow: Dataflow, loss: Loss) -> bool:
     """Whether the scores are data and the target is a prediction. Reverse cross-entropy takes a logarithm of data."""
-    if loss.target is None or loss.targets not in ("binary", "distribution") or not flow.needs_gradient(loss.target):
+    if loss.target is None or loss.targets not in ("binary", "distribution") or not flow.requires_grad(loss.target):
         return False
     is_data = loss.scores not in flow.predicted
     return is_data and flow.name(flow.maker(loss.scores)) not in ("log", "log_softmax", "logit")
@@ -185,14 +190,16 @@ def _is_swapped(flow: Dataflow, loss: Loss) -> bool:
     )
 )
 def wrong_axis(facts: GraphFacts) -> Iterator[Report]:
-    flow, losses = facts.flow, trained_losses(facts)
+    flow, losses = facts.flow, facts.shared(trained_losses)
+    # A hand-written cross-entropy gathers the log-probabilities of the labels.
     picks = [op for op in flow.named("gather") if facts.graph.ops[op].node is not None]
-    losses += [Loss(op, facts.graph.ops[op].inputs[0], "log_probabilities", axis=flow.dim(op)) for op in picks]
+    picked = [Loss(op, flow.input(op), "log_probabilities", axis=flow.dim(op)) for op in picks]
     found: dict[int, Report] = {}
-    for loss in losses:
-        if report := _layout(flow, loss) if loss.expects == "logits" else _normalised_across(flow, loss):
+    for loss in (*losses, *picked):
+        report = _layout(flow, loss) if loss.expects == "logits" else _normalised_across(flow, loss)
+        if report:
             found.setdefault(report.op or 0, report)
-    yield from (found[op] for op in flow.first_of_each(found))
+    yield from (found[op] for op in flow.first_per_expression(found))
 
 
 def _normalised_across(flow: Dataflow, loss: Loss) -> Report | None:
@@ -200,14 +207,15 @@ def _normalised_across(flow: Dataflow, loss: Loss) -> Report | None:
     graph, scores, axis = flow.graph, loss.scores, loss.axis
     while (op := flow.maker(scores)) is not None and _keeps_axes(flow, op):
         axis = None if axis is None else flow.axis_at_origin(scores, axis)
-        scores = graph.ops[op].inputs[0]
+        scores = flow.input(op)
     if op is None or flow.name(op) not in ("softmax", "log_softmax") or (dim := flow.dim(op)) is None:
         return None
-    logits = graph.ops[op].inputs[0]
+    logits = flow.input(op)
     layer, sizes = flow.layer(logits), flow.sizes(logits)
     # Labels tell the classes of a matrix whatever made it, but a square one may score pairs in both directions.
     is_labelled = loss.targets == "classes" and len(sizes) == len(set(sizes)) == 2
-    if not (flow.axis_at_origin(logits, dim) not in (layer.axis, None) if layer else is_labelled):
+    is_suspect = flow.axis_at_origin(logits, dim) not in (layer.axis, None) if layer else is_labelled
+    if not is_suspect:
         return None
     if loss.axis is not None:
         classes = None if axis is None else flow.axis_at_origin(scores, axis)
@@ -218,8 +226,8 @@ def _normalised_across(flow: Dataflow, loss: Loss) -> Report | None:
     if layer and flow.axis_at_origin(logits, classes) != layer.axis:
         return None
     message = (
-        f"{wording.written(graph, op)} normalises {wording.meta(graph, logits)} along axis {dim}, and "
-        f"{wording.written(graph, loss.op)} reads the {sizes[classes]} classes along axis {classes}, where they do "
+        f"{wording.as_written(graph, op)} normalises {wording.meta(graph, logits)} along axis {dim}, and "
+        f"{wording.as_written(graph, loss.op)} reads the {sizes[classes]} classes along axis {classes}, where they do "
         f"not add up to 1. Pass `dim={classes}`."
     )
     return report_at(graph, op, message, graph.ops[op].name, "softmax")
@@ -246,8 +254,8 @@ def _layout(flow: Dataflow, loss: Loss) -> Report | None:
     if flow.axis_at_origin(loss.scores, loss.axis) == layer.axis or graph.values[origin].strides is None:
         return None
     message = (
-        f"{wording.written(graph, loss.op)} takes axis {loss.axis} of {wording.meta(graph, loss.scores)} for the "
-        f"classes, and that is not the axis of the {classes} scores from {wording.written(graph, layer.op)}. Move "
+        f"{wording.as_written(graph, loss.op)} takes axis {loss.axis} of {wording.meta(graph, loss.scores)} for the "
+        f"classes, and that is not the axis of the {classes} scores from {wording.as_written(graph, layer.op)}. Move "
         "them there with `transpose` or `permute`; `view` and `reshape` change sizes but move no data."
     )
     return report_at(graph, loss.op, message, graph.ops[loss.op].name, "layout")

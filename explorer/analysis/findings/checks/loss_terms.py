@@ -4,14 +4,15 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from explorer.analysis.findings import wording
-from explorer.analysis.findings.dataflow import PRODUCTS, STEPWISE, reads_data
+from explorer.analysis.findings.dataflow import STEPWISE
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.findings.losses import gradients_in_losses
 from explorer.graph.arguments import arguments
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import expression_of, user_site
+from explorer.graph.flow import expression_of, reads_data, user_site
 
 _LEAD = "A term of the loss trains nothing: "
 _TEXTS = {
@@ -21,7 +22,14 @@ _TEXTS = {
     "no_grad": "{op} ran with gradients off. Compute it outside `no_grad`.",
     "not_differentiable": "it goes through {op}, which has no gradient. Use a smooth stand-in, such as a probability.",
 }
-_Cut = tuple[int, str]  # an operator and a cause
+_SUMS = ("add", "sub", "rsub", "stack")
+
+
+class _Cut(NamedTuple):
+    """The operator that cuts a term off from its gradient."""
+
+    op: int
+    cause: str
 
 
 @check(
@@ -43,21 +51,21 @@ _Cut = tuple[int, str]  # an operator and a cause
 )
 def constant_term(facts: GraphFacts) -> Iterator[Report]:
     """One report for each expression that cuts a term. A parameter that gets no gradient at all is `no_gradient`."""
-    graph, causes = facts.graph, dict(_Terms(facts).cuts())
-    for op in facts.flow.first_of_each(sorted(causes)):
+    graph = facts.graph
+    causes = dict(_Terms(facts).cuts()) if facts.flow.named(*_SUMS) else {}
+    for op in facts.flow.first_per_expression(sorted(causes)):
         text = wording.SAMPLED if wording.is_sample(graph, op) else _TEXTS[causes[op]]
-        message = _LEAD + text.format(op=wording.written(graph, op))
+        message = _LEAD + text.format(op=wording.as_written(graph, op))
         yield report_at(graph, op, message, graph.ops[op].name, causes[op])
     yield from without_create_graph(facts)
 
 
 class _Terms:
-    """Takes the losses apart into the numbers that were added up. A loss's `parts` are those that get its gradient."""
+    """Takes each loss apart into the numbers that were added up. `parts` are the numbers that get its gradient."""
 
     def __init__(self, facts: GraphFacts) -> None:
         self._facts, self._flow, self._graph = facts, facts.flow, facts.graph
-        self._states = {value: state for state in facts.parameters for value in state.values}
-        self._reads = [index for index, op in enumerate(facts.graph.ops) if op.read and op.phase == "forward"]
+        self._reads = [op for op in facts.flow.forward_ops if facts.graph.ops[op].read]
         self._rebuilt = {capture.value for capture in facts.graph.captures if capture.from_tensors}
 
     def cuts(self) -> Iterator[_Cut]:
@@ -65,17 +73,17 @@ class _Terms:
         flow, graph = self._flow, self._graph
         for loss in sorted(self._facts.losses):
             summed = flow.sources([loss], lambda op: graph.ops[op].node is not None and self._is_sum(op))
-            parts = set(filter(flow.needs_gradient, summed))
-            sums = [op for op in flow.producers(parts) if flow.name(op) in ("add", "sub", "rsub", "stack")]
+            parts = set(filter(flow.requires_grad, summed))
+            sums = [op for op in flow.producers(parts) if flow.name(op) in _SUMS]
             for op in filter(self._is_sum, sums):
                 number = arguments(graph.ops[op]).get("other")
                 if isinstance(number, float) and (read := self._read_behind(number, op, parts)) is not None:
-                    yield read, "left_torch"
+                    yield _Cut(read, "left_torch")
                 for term in graph.ops[op].inputs:
                     if term not in parts and (cut := self._cut_behind(term, op, parts)):
                         yield cut
             for op in flow.producers(parts) if sums else ():  # `requires_grad=True` hides the cut, and mends nothing
-                if flow.name(op) == "lift_fresh" and (cut := self._copied(op, parts)):
+                if flow.name(op) == "lift_fresh" and (cut := self._cut_by_copy(op, parts)):
                     yield cut
 
     def _is_sum(self, op: int) -> bool:
@@ -83,26 +91,28 @@ class _Terms:
         flow, inputs = self._flow, self._graph.ops[op].inputs
         if flow.name(op) in ("sum", "mean"):
             return flow.name(flow.maker(inputs[0])) == "stack"
-        is_linear = flow.is_copy(op) or flow.name(op) in ("add", "sub", "rsub", "neg", "mul", "div", "stack")
+        is_linear = flow.is_copy(op) or flow.name(op) in (*_SUMS, "neg", "mul", "div")
         return is_linear and all(flow.numel(value) == 1 for value in inputs)
 
     def _learns_elsewhere(self, value: int) -> bool:
-        """Whether all the trainable parameters behind a tensor got a gradient, and there are some."""
-        behind = (self._states[each] for each in self._flow.sources([value]) if each in self._states)
+        """Whether a tensor was computed from trainable parameters, all of which got a gradient by another path."""
+        parameter_of = self._facts.parameter_of
+        behind = (parameter_of[each] for each in self._flow.sources([value]) if each in parameter_of)
         return {state.gradient is not None for state in behind if not state.stop_gradient} == {True}
 
-    def _is_new(self, op: int, parts: set[int]) -> bool:
-        """Whether an operator reads something else than the loss has anyway, unlike a log or a baseline."""
-        given = filter(self._flow.needs_gradient, self._graph.ops[op].inputs)
+    def _reads_new_term(self, op: int, parts: set[int]) -> bool:
+        """Whether an operator reads a term that the loss does not have already, unlike logging or a baseline."""
+        given = filter(self._flow.requires_grad, self._graph.ops[op].inputs)
         copies = (each for value in self._graph.ops[op].inputs for each in self._flow.copies_behind(value))
         return parts.isdisjoint(copies) and parts.isdisjoint(self._flow.sources(given, self._is_sum))
 
     def _start_of_pass(self, op: int) -> int:
-        backward = self._facts.backward_ops
-        return backward[at - 1] + 1 if (at := bisect.bisect(backward, op)) else 0
+        """The first operator after the last backward pass before `op`."""
+        earlier = self._facts.pass_of(op)
+        return self._facts.backward_ops[earlier - 1] + 1 if earlier else 0
 
     def _read_behind(self, number: float, op: int, parts: set[int]) -> int | None:
-        """The `.item()` of this pass that gave a number: times a round factor, or summed over a loop."""
+        """The `.item()` of this pass that a number comes from. It may have been summed over a loop, and scaled."""
         ops, by_expression = self._graph.ops, defaultdict(list)
         first, end = (bisect.bisect_left(self._reads, moment) for moment in (self._start_of_pass(op), op))
         for read in self._reads[first:end]:
@@ -110,7 +120,7 @@ class _Terms:
         for *others, last in by_expression.values():
             numbers = ops[last].read or 0.0, sum(ops[read].read or 0.0 for read in (*others, last))
             is_source = any(_is_multiple(number, each) for each in numbers)
-            if is_source and self._is_new(last, parts) and self._learns_elsewhere(ops[last].inputs[0]):
+            if is_source and self._reads_new_term(last, parts) and self._learns_elsewhere(self._flow.input(last)):
                 return last
         return None
 
@@ -119,7 +129,7 @@ class _Terms:
         flow, ops, start = self._flow, self._graph.ops, self._start_of_pass(added)
 
         def is_constant(op: int) -> bool:
-            return not any(map(flow.needs_gradient, ops[op].inputs))
+            return not any(map(flow.requires_grad, ops[op].inputs))
 
         behind = flow.producers(flow.sources([term], lambda op: op >= start and is_constant(op)))
         makers = (flow.maker(value) for op in behind for value in (*ops[op].inputs, *ops[op].outputs))
@@ -128,26 +138,27 @@ class _Terms:
         for op in behind:
             if op < start or ops[op].phase != "forward" or not reads_data(ops[op].name):
                 continue
-            if flow.name(op) == "lift_fresh" and (cut := self._copied(op, parts)):
+            if flow.name(op) == "lift_fresh" and (cut := self._cut_by_copy(op, parts)):
                 return cut
             if not is_constant(op):
-                if not (self._is_new(op, parts) and self._learns_elsewhere(term)):
+                if not (self._reads_new_term(op, parts) and self._learns_elsewhere(term)):
                     return None
-                is_on = ops[op].grad_mode == "on"
-                return op, "detach" if flow.name(op) == "detach" else "not_differentiable" if is_on else "no_grad"
+                if flow.name(op) == "detach":
+                    return _Cut(op, "detach")
+                return _Cut(op, "not_differentiable" if ops[op].grad_mode == "on" else "no_grad")
         return None
 
-    def _copied(self, op: int, parts: set[int]) -> _Cut | None:
+    def _cut_by_copy(self, op: int, parts: set[int]) -> _Cut | None:
         """The cut, if `torch.tensor` was given tensors, or a number that its own line had just read."""
         flow, graph, start = self._flow, self._graph, self._start_of_pass(op)
         if op > start and graph.ops[op - 1].read is not None and user_site(graph, op) == user_site(graph, op - 1):
-            is_cut = self._is_new(op - 1, parts) and self._learns_elsewhere(graph.ops[op - 1].inputs[0])
-            return (op - 1, "left_torch") if is_cut else None
+            is_cut = self._reads_new_term(op - 1, parts) and self._learns_elsewhere(graph.ops[op - 1].inputs[0])
+            return _Cut(op - 1, "left_torch") if is_cut else None
         if self._rebuilt.isdisjoint(graph.ops[op].inputs):
             return None
         made = (value for each in graph.ops[start:op] for value in each.outputs if flow.numel(value) == 1)
-        dropped = [value for value in made if flow.needs_gradient(value) and not flow.users(value)]
-        return (op, "rebuilt") if dropped and self._learns_elsewhere(dropped[-1]) else None
+        dropped = [value for value in made if flow.requires_grad(value) and not flow.users(value)]
+        return _Cut(op, "rebuilt") if dropped and self._learns_elsewhere(dropped[-1]) else None
 
 
 def _is_multiple(number: float, read: float) -> bool:
@@ -164,8 +175,8 @@ def _is_round(number: float) -> bool:
 def without_create_graph(facts: GraphFacts) -> Iterator[Report]:
     """A report for each line whose gradients have no graph, and are made into a term of a loss."""
     graph, lines = facts.graph, set()
-    for call, gradient in gradients_in_losses(facts):
-        if call.site in lines or facts.flow.needs_gradient(gradient) or (op := _as_term(facts, gradient)) is None:
+    for call, gradient in facts.shared(gradients_in_losses):
+        if call.site in lines or facts.flow.requires_grad(gradient) or (op := _as_term(facts, gradient)) is None:
             continue
         lines.add(call.site)
         message = (
@@ -176,21 +187,21 @@ def without_create_graph(facts: GraphFacts) -> Iterator[Report]:
 
 
 def _as_term(facts: GraphFacts, gradient: int) -> int | None:
-    """The operator that adds a gradient into a loss. To weigh a term by one, or perturb an input, is meant."""
+    """The operator that adds a gradient into a loss. A gradient that weighs a term or perturbs an input is no term."""
     flow, ops = facts.flow, facts.graph.ops
 
-    def keeps(op: int) -> bool:
+    def stays_constant(op: int) -> bool:
         is_smooth = flow.name(op) not in ("detach", *STEPWISE) and ops[op].grad_mode == "on"
-        is_float = all("float" in (facts.graph.values[value].dtype or "") for value in ops[op].outputs)
-        return is_smooth and is_float and not any(map(flow.needs_gradient, ops[op].inputs))
+        is_float = all(map(flow.is_float, ops[op].outputs))
+        return is_smooth and is_float and not any(map(flow.requires_grad, ops[op].inputs))
 
     # Under `torch.func.grad` nothing is seen to require a gradient, and the next step's loss would seem to be a term.
     roots = {root for call in facts.backward_calls if call.action == "backward" for root in call.inputs}
-    for op in flow.following([gradient], keeps):
-        if keeps(op) and not (facts.losses if facts.backward_refused else roots).isdisjoint(ops[op].outputs):
+    losses = facts.losses if facts.backward_refused else roots
+    for op in flow.following([gradient], stays_constant):
+        if stays_constant(op) and not losses.isdisjoint(ops[op].outputs):
             return op
-        if flow.name(op) in ("add", "sub", "stack", "mse_loss") and any(map(flow.needs_gradient, ops[op].inputs)):
-            later = flow.following(ops[op].outputs, lambda user: flow.name(user) not in PRODUCTS)
-            if not flow.in_loss.isdisjoint(ops[op].outputs) and PRODUCTS.isdisjoint(map(flow.name, later)):
-                return op
+        is_added = flow.name(op) in ("add", "sub", "stack", "mse_loss") and any(map(flow.requires_grad, ops[op].inputs))
+        if is_added and not facts.in_loss.isdisjoint(ops[op].outputs) and not flow.reaches_layer(op):
+            return op
     return None

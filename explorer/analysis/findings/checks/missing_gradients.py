@@ -1,18 +1,19 @@
 """`no_gradient`: why backward did not reach a parameter."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from explorer.analysis.findings import cuts, dead_ends, wording
 from explorer.analysis.findings.cuts import NoGradientCause, PathState
+from explorer.analysis.findings.dataflow import calls_around
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.findings.intent import Intent
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import enclosing_calls, user_site
+from explorer.graph.flow import user_site
 from explorer.graph.model import Graph, State
 
 _EXPLANATIONS: dict[NoGradientCause, str] = {
     "frozen": "frozen when first used{line}.",
-    "unused": "not used by any operator before backward{line}. Check that `forward` reaches this part of the model.",
     "detach": "the path to the loss is cut by {op}. Pass on the tensor itself there.",
     "no_grad": "{op} ran with gradients off. If it should learn, move it out of `no_grad` or inference mode.",
     "not_differentiable": "the path to the loss goes through {op}, which has no gradient. Use a smooth stand-in.",
@@ -21,6 +22,7 @@ _EXPLANATIONS: dict[NoGradientCause, str] = {
 # Advice to undo a deliberate cut would harm: a GAN's discriminator must not train the generator.
 _DELIBERATE = "{op} keeps this loss from training it, which looks deliberate."
 _FROZEN_AND_UNUSED = "frozen, and not used."
+_UNUSED = "not used by any operator before backward{line}. Check that `forward` reaches this part of the model."
 _UNSELECTED = "not among the parts that were chosen in this step."
 _IN_FUNCTION = "the `backward` of `{function}`{line} returned None for it. Return a gradient there."
 _HIDDEN_IN_FUNCTION = (
@@ -51,64 +53,54 @@ NO_GRADIENT = FindingKind(
 )
 
 
+class _Missing(NamedTuple):
+    """A parameter without a gradient, the cause, and the operator to point at."""
+
+    state: State
+    cause: NoGradientCause
+    op: int | None
+
+
 @check(NO_GRADIENT)
 def no_gradient(facts: GraphFacts) -> Iterator[Report]:
     """One report for each parameter, or other leaf, that the backward passes left out."""
-    graph = facts.graph
-    missing = [state for state in facts.parameters if state.gradient is None] if facts.has_complete_backward else []
-    if not missing:
+    graph, intent = facts.graph, facts.shared(Intent)
+    states = [state for state in facts.parameters if state.gradient is None]
+    if not states or not facts.has_complete_backward:
         return
-    partly_seen = any(capture.has_history for capture in graph.captures)
-    partly_seen = partly_seen or any(gap.cause == "thread" for gap in graph.gaps)
-    intent = Intent(facts)
-    ends = dead_ends.DeadEnds(facts, intent)
-    for state, cause, op in _causes(facts, missing):
-        if cause in ("unused", "not_in_loss") and (
-            partly_seen or facts.has_only_partial_backward or intent.is_outside_training(state)
-        ):
-            continue
-        if cause == "unused" and intent.is_unselected_expert(state):
-            message = f"No gradient for `{state.name}`: {_UNSELECTED}"
-            yield Report(message, state.name, cause, module=state.module, is_benign=True)
-        else:
-            meant = cause == "frozen" or facts.has_only_partial_backward or intent.is_deliberate(state, cause)
-            if cause not in ("unused", "not_in_loss"):
-                yield _report(facts, state, cause, op, is_meant=meant)
-            elif not meant and (copy := ends.rebuilt(state, op)) is not None:
-                why = dead_ends.REBUILT.format(op=wording.written(graph, copy))
-                yield report_at(graph, copy, f"No gradient for `{state.name}`: {why}", state.name, "left_torch")
-            elif op is not None:
-                why, is_spare = ends.explain(state, op, is_meant=meant)
-                message = f"No gradient for `{state.name}`: {why}"
-                yield report_at(graph, op, message, state.name, cause, is_benign=meant or is_spare)
-            elif intent.is_averaged(state):
-                message = f"No gradient for `{state.name}`: {dead_ends.AVERAGE}"
-                yield _report(facts, state, cause, op, is_meant=True)._replace(message=message)
-            else:
-                yield _report(facts, state, cause, op, is_meant=meant)
+    # A parameter may be used before the trace, or in another thread.
+    has_history = any(capture.has_history for capture in graph.captures)
+    may_be_used_unseen = has_history or any(gap.cause == "thread" for gap in graph.gaps)
+    for missing in _causes(facts, states):
+        state, cause, _ = missing
+        if cause not in ("unused", "not_in_loss"):
+            is_meant = cause == "frozen" or facts.has_only_partial_backward or intent.is_deliberate(state, cause)
+            yield _cut_report(graph, missing, is_meant=is_meant)
+        elif not (may_be_used_unseen or facts.has_only_partial_backward or intent.is_outside_training(state)):
+            yield _dead_end_report(facts, missing)
 
 
-def _causes(facts: GraphFacts, missing: list[State]) -> Iterator[tuple[State, NoGradientCause, int | None]]:
-    """Each parameter that can be explained, with the cause and the operator to point at."""
+def _causes(facts: GraphFacts, missing: list[State]) -> Iterator[_Missing]:
+    """Those of the parameters whose missing gradient can be explained."""
     graph = facts.graph
     paths, last = cuts.gradient_paths(facts), cuts.last_uses(facts)
     for state in missing:
         path = min((paths[value] for value in state.values if value in paths), default=None)
         end = max((last[value] for value in state.values if value in last), default=None)
         if state.stop_gradient or (path and all(graph.values[value].stop_gradient for value in state.values)):
-            yield state, "frozen", facts.first_use(state)
+            yield _Missing(state, "frozen", facts.first_use(state))
         elif path is None:
             if end is None or _only_written(graph, state, end):
                 if state.name not in facts.leaves:
-                    yield state, "unused", None
+                    yield _Missing(state, "unused", None)
             elif all(graph.values[value].role != "parameter" for value in graph.ops[end].outputs):  # not just copied
-                yield state, "not_in_loss", end
+                yield _Missing(state, "not_in_loss", end)
         elif path.state >= PathState.CUT or (path.state == PathState.IN_FUNCTION and not facts.has_partial_backward):
-            yield state, path.cause, path.op
+            yield _Missing(state, path.cause, path.op)
         # The path looks intact, so something that runs no operator cut it. A leaf that is no parameter is skipped,
         # since its gradient may have arrived without being recorded under its name.
         elif end is not None and not facts.has_partial_backward and state.name not in facts.leaves:
-            yield state, "not_in_loss", end
+            yield _Missing(state, "not_in_loss", end)
 
 
 def _only_written(graph: Graph, state: State, last_use: int) -> bool:
@@ -117,24 +109,46 @@ def _only_written(graph: Graph, state: State, last_use: int) -> bool:
     return any(graph.values[value].storage == storage for value in graph.ops[last_use].writes)
 
 
-def _report(facts: GraphFacts, state: State, cause: NoGradientCause, op: int | None, *, is_meant: bool) -> Report:
-    graph = facts.graph
-    lead = f"No gradient for `{state.name}`: "
+def _lead(state: State) -> str:
+    return f"No gradient for `{state.name}`: "
+
+
+def _dead_end_report(facts: GraphFacts, missing: _Missing) -> Report:
+    """The report for a parameter that was not used, or whose result does not reach the loss."""
+    graph, intent, ends = facts.graph, facts.shared(Intent), facts.shared(dead_ends.DeadEnds)
+    state, cause, op = missing
+    if cause == "unused" and intent.is_unselected_expert(state):
+        return Report(_lead(state) + _UNSELECTED, state.name, cause, module=state.module, is_benign=True)
+    is_meant = intent.is_deliberate(state, cause)
+    if not is_meant and (copy := ends.rebuilding_op(state, op)) is not None:
+        why = dead_ends.REBUILT.format(op=wording.as_written(graph, copy))
+        return report_at(graph, copy, _lead(state) + why, state.name, "left_torch")
+    if op is not None:
+        why, is_benign = ends.explain(state, op, is_meant=is_meant)
+        return report_at(graph, op, _lead(state) + why, state.name, cause, is_benign=is_benign)
+    site = user_site(graph, facts.backward_ops[0]) if facts.backward_ops else None
+    why = dead_ends.AVERAGE if intent.is_averaged(state) else _UNUSED.format(line=wording.at_line(graph, site))
+    return Report(_lead(state) + why, state.name, cause, module=state.module, site=site, is_benign=is_meant)
+
+
+def _cut_report(graph: Graph, missing: _Missing, *, is_meant: bool) -> Report:
+    """The report for a parameter that is frozen, or whose path to the loss is cut."""
+    state, cause, op = missing
     if op is None:
-        site = user_site(graph, facts.backward_ops[0]) if facts.backward_ops and cause == "unused" else None
-        why = (
-            _FROZEN_AND_UNUSED if cause == "frozen" else _EXPLANATIONS[cause].format(line=wording.at_line(graph, site))
-        )
-        return Report(lead + why, state.name, cause, module=state.module, site=site, is_benign=is_meant)
-    around = (graph.calls[call] for call in enclosing_calls(graph.calls, graph.ops[op].call))
-    function = next((call for call in around if call.kind == "function"), None)
+        return Report(_lead(state) + _FROZEN_AND_UNUSED, state.name, cause, module=state.module, is_benign=is_meant)
+    function = next((call for call in calls_around(graph, graph.ops[op].call) if call.kind == "function"), None)
     if function is not None and cause == "not_differentiable":
         why = _IN_FUNCTION.format(function=function.name, line=wording.at_line(graph, function.site))
-        return Report(lead + why, state.name, cause, op, function.module, function.site, is_benign=is_meant)
-    template = _HIDDEN_IN_FUNCTION if function is not None and cause == "no_grad" else _EXPLANATIONS[cause]
-    template = wording.SAMPLED if cause == "no_grad" and wording.is_sample(graph, op) else template
-    if is_meant and cause in ("detach", "not_differentiable", "left_torch"):
+        return Report(_lead(state) + why, state.name, cause, op, function.module, function.site, is_benign=is_meant)
+    if cause == "no_grad" and wording.is_sample(graph, op):
+        template = wording.SAMPLED
+    elif cause == "no_grad" and function is not None:
+        template = _HIDDEN_IN_FUNCTION
+    elif is_meant and cause in ("detach", "not_differentiable", "left_torch"):
         template = _DELIBERATE
-    line = wording.at_line(graph, user_site(graph, op))
-    why = template.format(op=wording.written(graph, op), line=line, function=function and function.name)
-    return report_at(graph, op, lead + why, state.name, cause, is_benign=is_meant)
+    else:
+        template = _EXPLANATIONS[cause]
+    why = template.format(
+        op=wording.as_written(graph, op), line=wording.at_op(graph, op), function=function and function.name
+    )
+    return report_at(graph, op, _lead(state) + why, state.name, cause, is_benign=is_meant)

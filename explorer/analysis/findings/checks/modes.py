@@ -1,26 +1,32 @@
 """`wrong_mode` and `batch_norm`: layers that behave as in training while they are evaluated, and the reverse."""
 
 import bisect
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from explorer.analysis.findings import wording
-from explorer.analysis.findings.dataflow import PRODUCTS, Dataflow
+from explorer.analysis.findings.dataflow import BATCH_NORMS, PRODUCTS, Dataflow, calls_around, tensors
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.findings.intent import Intent
 from explorer.analysis.findings.losses import LOSS_NAMES
 from explorer.graph.arguments import arguments
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Call
 
-_BATCH_NORMS = ("native_batch_norm", "native_batch_norm_legit", "batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 _DROPOUTS = ("dropout", "native_dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-_ATTENTIONS = tuple(
-    f"scaled_dot_product_{kernel}attention" for kernel in ("", "flash_", "efficient_", "cudnn_")
-)  # on the CPU, attention with dropout runs the plain operators
+# On the CPU, attention with dropout runs the plain operators and none of these.
+_ATTENTIONS = tuple(f"scaled_dot_product_{kernel}attention" for kernel in ("", "flash_", "efficient_", "cudnn_"))
 _STATISTICS = ("mean", "std", "var", "sum", "min", "max", "linalg_vector_norm")
 _FEWEST_DRAWS = 3  # two runs on one input are a test of whether it is deterministic, and more are a sample
+_BATCH_NORM_TEXTS = {
+    "frozen": "is frozen but in training mode, so each batch moves its running statistics by {momentum:.0%}, and what "
+    "the frozen part computes drifts. Call `eval()` on the frozen part after each `train()`.",
+    "zero_momentum": "has a momentum of 0. That stops its running statistics, but training still normalises by each "
+    "batch's own, so evaluation will see other values than training did. To freeze it, call its `eval()`.",
+    "one_sample": "is trained on a single sample, {meta}. It takes that sample's own mean away, which it will not do "
+    "in evaluation. Use larger batches, or `nn.GroupNorm`; accumulating gradients does not help.",
+}
 
 
 @check(
@@ -40,35 +46,35 @@ _FEWEST_DRAWS = 3  # two runs on one input are a test of whether it is determini
 )
 def wrong_mode(facts: GraphFacts) -> Iterator[Report]:
     """One report for each expression that ignores `eval()`, and for each model that is in the wrong mode."""
-    flow, passes = facts.flow, _Passes(facts)
-    active = _active_dropouts(flow) | dict.fromkeys(_training_norms(flow))
-    found: dict[object, Report] = {}
-    for op in sorted(active, key=lambda op: active[op] is not None):  # BatchNorm first, since it does lasting harm
-        modules = flow.modules_around(op)
-        if not modules or flow.graph.ops[op].outputs[0] in flow.in_loss:
+    flow, model_calls = facts.flow, _ModelCalls(facts)
+    # By operator, a dropout's rate or None for BatchNorm. BatchNorm comes first, since it does lasting harm.
+    active = dict.fromkeys(_training_norms(flow)) | _active_dropouts(flow)
+    found: dict[object, Report] = {}  # by expression, or by model
+    for op, rate in active.items():
+        if flow.output(op) in facts.in_loss or not (modules := flow.modules_around(op)):
             continue
-        if any(call.training is False for call in modules):
-            key: object = flow.graph.ops[op].expression
-            report = _despite_eval(passes, op, modules, active[op])
-        else:
-            key = modules[-1].module
-            report = None if key in found and not found[key].is_benign else _evaluated(passes, op, modules, active[op])
-        if report and (key not in found or found[key].is_benign > report.is_benign):
+        is_in_eval = any(call.training is False for call in modules)
+        key = flow.graph.ops[op].expression if is_in_eval else modules[-1].module
+        if key in found and not found[key].is_benign:
+            continue
+        report = (_despite_eval if is_in_eval else _evaluated_in_training)(model_calls, op, modules, rate)
+        if report and (key not in found or not report.is_benign):
             found[key] = report
     yield from found.values()
     yield from _trained_in_eval(facts)
 
 
-def _active_dropouts(flow: Dataflow) -> dict[int, float | None]:
+def _active_dropouts(flow: Dataflow) -> dict[int, float]:
     """The operators that drop units, with their rates."""
-    ops, found = flow.graph.ops, dict[int, float | None]()
+    ops, found = flow.graph.ops, {}
     for op in flow.named("bernoulli", "cudnn_rnn", "lstm", "gru", *_DROPOUTS, *_ATTENTIONS):
-        given = arguments(ops[op])  # it leaves out an argument that has its default, such as `bernoulli_`'s p of 0.5
-        rate = given.get("dropout_p", given.get("dropout", given.get("p", 0.5 * (flow.name(op) == "bernoulli"))))
+        given, is_draw = arguments(ops[op]), flow.name(op) == "bernoulli"
+        default = 0.5 if is_draw else 0  # an argument that has its default is not recorded
+        rate = given.get("dropout_p", given.get("dropout", given.get("p", default)))
         if not isinstance(rate, int | float) or given.get("train") is False:
             continue
-        if flow.name(op) == "bernoulli":  # on the CPU, dropout draws which units to keep, and scales the draw at once
-            scalings = (user for user in flow.users(ops[op].outputs[0]) if ops[user].call == ops[op].call)
+        if is_draw:  # on the CPU, dropout draws which units to keep, and scales the draw at once
+            scalings = (user for user in flow.users(flow.output(op)) if ops[user].call == ops[op].call)
             rate = 1 - rate if any(flow.name(user) in ("div", "add") for user in scalings) else 0
         if rate > 0:
             found[op] = rate
@@ -80,47 +86,49 @@ def _training_norms(flow: Dataflow) -> list[int]:
     graph = flow.graph
     return [
         op
-        for op in flow.named(*_BATCH_NORMS)
+        for op in flow.named(*BATCH_NORMS)
         if arguments(graph.ops[op]).get("training") and (mean := flow.operand(op, "running_mean")) is not None
         if flow.name(graph.values[mean].producer) != "repeat"  # instance normalisation repeats them for each sample
     ]
 
 
-class _Passes:
-    """What became of each call of a whole model."""
+class _ModelCalls:
+    """What the code did with each call of a whole model."""
 
     def __init__(self, facts: GraphFacts) -> None:
         self.facts, self.flow = facts, facts.flow
-        self._draws: Counter[object] | None = None
 
     def is_sampled(self, model: Call) -> bool:
         """Whether the model ran on one input again and again, or on many copies of it, as for Monte Carlo dropout."""
-        if self._draws is None:
-            self._draws = Counter(self._key(call) for call in self.facts.graph.calls if call.kind == "module")
-        values = self.facts.graph.values
-        behind = (each for value in model.inputs if value is not None for each in self.flow.copies_behind(value))
-        is_tiled = any(self.flow.name(values[each].producer) in ("repeat", "expand") for each in behind)
-        return is_tiled or self._draws[self._key(model)] >= _FEWEST_DRAWS
+        behind = (each for value in tensors(model.inputs) for each in self.flow.copies_behind(value))
+        is_tiled = any(self.flow.name(op) in ("repeat", "expand") for op in self.flow.producers(behind))
+        return is_tiled or self._runs[self._key(model)] >= _FEWEST_DRAWS
+
+    @functools.cached_property
+    def _runs(self) -> Counter[object]:
+        return Counter(map(self._key, self.facts.module_calls))
 
     def uses(self, model: Call) -> list[int]:
         """The operators that work on the model's results, up to any further layer."""
-        outputs = [value for value in model.outputs if value is not None]
+        outputs = tensors(model.outputs)
         return self.flow.following(outputs, lambda op: self.flow.name(op) not in PRODUCTS)
 
-    def scoring(self, op: int, model: Call) -> int | None:
+    def scoring(self, model: Call) -> int | None:
         """The first operator that compares predictions with data: after the model, or in it if it computes a loss."""
         flow, ops = self.flow, self.facts.graph.ops
-        made = (flow.maker(value) for value in model.outputs if value is not None)
-        for each in (*(each for each in made if each is not None and flow.name(each) in LOSS_NAMES), *self.uses(model)):
+        makers = map(flow.maker, tensors(model.outputs))
+        own_losses = [op for op in makers if op is not None and flow.name(op) in LOSS_NAMES]
+        for each in (*own_losses, *self.uses(model)):
             is_comparison = flow.name(each) in ("eq", "ne", "sub") and len(ops[each].inputs) == 2
             if flow.name(each) in LOSS_NAMES or (is_comparison and not flow.predicted.issuperset(ops[each].inputs)):
                 return each
         return None
 
     def _key(self, call: Call) -> object:
+        """Equal for the calls of one module on the same tensors, with no backward pass between them."""
         values = self.facts.graph.values
-        inputs = [(values[x].storage, values[x].offset, values[x].version) for x in call.inputs if x is not None]
-        return call.module, bisect.bisect(self.facts.backward_ops, call.start), *inputs
+        inputs = [(values[x].storage, values[x].offset, values[x].version) for x in tensors(call.inputs)]
+        return call.module, self.facts.pass_of(call.start), *inputs
 
 
 def _effect(rate: float | None) -> str:
@@ -129,8 +137,9 @@ def _effect(rate: float | None) -> str:
     return f"drops {rate:.0%} of the units"
 
 
-def _despite_eval(passes: _Passes, op: int, modules: list[Call], rate: float | None) -> Report | None:
-    graph, inner = passes.facts.graph, modules[0]
+def _despite_eval(model_calls: _ModelCalls, op: int, modules: list[Call], rate: float | None) -> Report | None:
+    """A report for an operator that acts as in training, although one of the `modules` around it is in eval mode."""
+    graph, inner = model_calls.facts.graph, modules[0]
     outer = next(call for call in modules if call.training is False)
     if inner is outer:
         cause = "ignores_eval"
@@ -138,56 +147,63 @@ def _despite_eval(passes: _Passes, op: int, modules: list[Call], rate: float | N
             "It does not know the module's mode: pass `training=self.training`, or for attention "
             "`dropout_p=p if self.training else 0.0`."
         )
-    elif not {"<", "["}.isdisjoint(str(inner.module).removeprefix(str(outer.module))):
+    elif not _is_registered(inner, outer):
         cause = "not_registered"
         advice = "`eval()` does not reach it. Make it in `__init__`, as an attribute or in an `nn.ModuleList`."
     else:  # a registered layer is in training mode only if it was put there
         return None
-    message = f"{wording.written(graph, op)} {_effect(rate)} although `{outer.module}` is in eval mode. {advice}"
-    is_meant = passes.flow.is_in_library(op) or (rate is not None and passes.is_sampled(modules[-1]))
+    message = f"{wording.as_written(graph, op)} {_effect(rate)} although `{outer.module}` is in eval mode. {advice}"
+    is_meant = model_calls.flow.is_in_library(op) or (rate is not None and model_calls.is_sampled(modules[-1]))
     return report_at(graph, op, message, inner.module, cause, is_benign=is_meant)
 
 
-def _evaluated(passes: _Passes, op: int, modules: list[Call], rate: float | None) -> Report | None:
-    facts, flow, model = passes.facts, passes.flow, modules[-1]
+def _is_registered(inner: Call, outer: Call) -> bool:
+    """The path of a module in a plain list has `[0]` in it, and that of a module made in `forward` has `<Dropout>`."""
+    return {"<", "["}.isdisjoint(str(inner.module).removeprefix(str(outer.module)))
+
+
+def _evaluated_in_training(model_calls: _ModelCalls, op: int, modules: list[Call], rate: float | None) -> Report | None:
+    """A report for an operator that acts as in training, in a pass whose results are evaluated."""
+    facts, flow, model = model_calls.facts, model_calls.flow, modules[-1]
     graph, has_gradients = facts.graph, facts.graph.ops[op].grad_mode not in ("no_grad", "inference")
-    if model.training is None or graph.is_truncated or graph.failure or (has_gradients and not facts.steps):
+    if model.training is None or graph.is_truncated or graph.failure or (has_gradients and not facts.step_calls):
         return None  # with gradients on, this may be the first half of a training step
-    scoring, names = passes.scoring(op, model), set(map(flow.name, passes.uses(model)))
+    scoring, names = model_calls.scoring(model), set(map(flow.name, model_calls.uses(model)))
     if has_gradients:
         is_evaluation = not names.isdisjoint(("eq", "ne")) and scoring is not None
     elif rate is None:  # a pass whose results are dropped is how running statistics are estimated afresh
         is_evaluation = scoring is not None or (bool(names) and not facts.backward_ops)
     else:
-        is_evaluation = scoring is not None and not passes.is_sampled(model)
+        is_evaluation = scoring is not None and not model_calls.is_sampled(model)
     if not is_evaluation:
         return None
-    sizes = flow.sizes(graph.ops[op].inputs[0]) if rate is None else ()
+    sizes = flow.sizes(flow.input(op)) if rate is None else ()
+    batch = f", with a batch of {sizes[0]}" if sizes else ""
     message = (
         f"`{model.module}`{wording.at_line(graph, model.site)} is evaluated in training mode, so "
-        f"`{modules[0].module}` {_effect(rate)}{f', with a batch of {sizes[0]}' if sizes else ''}. "
+        f"`{modules[0].module}` {_effect(rate)}{batch}. "
         f"Call `{model.module}.eval()` first, and `train()` before training goes on."
     )
     # A GAN's pictures are often drawn in training mode.
     is_meant = scoring is None and (_is_generator(flow, model) or _is_summarised(flow, model))
-    line = _line(flow, model, op)
+    line = _calling_line(flow, model, op)
     return Report(message, model.module, "evaluated_in_training", op, modules[0].module, line, is_meant)
 
 
 def _is_summarised(flow: Dataflow, model: Call) -> bool:
     """Whether the code only takes statistics of the whole result, as when it looks at a new model's activations."""
-    readers = [op for value in model.outputs if value is not None for op in flow.consumers(value)]
+    readers = [op for value in tensors(model.outputs) for op in flow.consumers(value)]
     return bool(readers) and all(flow.name(op) in _STATISTICS and flow.dim(op) is None for op in readers)
 
 
 def _is_generator(flow: Dataflow, model: Call) -> bool:
-    """Whether a model makes something larger of one vector for each example."""
-    given, made = ([value for value in values if value is not None] for values in (model.inputs, model.outputs))
+    """Whether a model turns one vector for each example into something larger, as a GAN's generator does."""
+    given, made = tensors(model.inputs), tensors(model.outputs)
     is_vector = bool(given) and set(flow.sizes(given[0])[2:]) <= {1}
     return is_vector and any(flow.numel(value) > flow.numel(given[0]) for value in made)
 
 
-def _line(flow: Dataflow, model: Call, op: int) -> int | None:
+def _calling_line(flow: Dataflow, model: Call, op: int) -> int | None:
     """The line of the user's that called a model."""
     is_users = any(record.user_site == model.site for record in flow.graph.ops[model.start : op + 1])
     return model.site if is_users or not flow.is_in_library(op) else flow.graph.ops[op].user_site
@@ -196,43 +212,57 @@ def _line(flow: Dataflow, model: Call, op: int) -> int | None:
 def _trained_in_eval(facts: GraphFacts) -> Iterator[Report]:
     """Some layers in eval mode are a way to freeze them, so only a step with no layer in training mode counts."""
     flow, graph = facts.flow, facts.graph
-    if not facts.steps or all(call.training is not False for call in graph.calls):
+    if not facts.step_calls or all(call.training is not False for call in facts.module_calls):
         return
     learning = {state.module for state in facts.parameters if state.in_optimizer and state.gradient is not None}
-    norms = {graph.ops[op].call for op in flow.named(*_BATCH_NORMS) if flow.operand(op, "running_mean") is not None}
-    by_pass: dict[int, list[tuple[int, Call]]] = defaultdict(list)
-    for index, call in enumerate(graph.calls):
-        is_trained = any(x is not None and x in flow.in_loss and flow.needs_gradient(x) for x in call.outputs)
-        if call.kind == "module" and call.phase == "forward" and is_trained:
-            by_pass[bisect.bisect_left(facts.backward_ops, call.start)].append((index, call))
+    norms = {graph.ops[op].call for op in flow.named(*BATCH_NORMS) if flow.operand(op, "running_mean") is not None}
     was_training: set[str | None] = set()
-    # The other passes are for an input's gradient, as in an attack, or for a measure such as the Fisher information.
-    backward = facts.ledger.passes
-    applied = [any(gradient.where("apply") for gradient in each.reached.values()) for each in backward]
-    for calls in by_pass.values():
-        at = bisect.bisect_right(backward, calls[0][1].start, key=lambda each: each.call.start)
-        if any(call.training is not False for _, call in calls):
-            was_training.update(call.module for _, call in calls if call.training)
+    for calls in _trained_calls_by_pass(facts):
+        layers = [graph.calls[index] for index in calls]
+        if any(layer.training is not False for layer in layers):
+            was_training.update(layer.module for layer in layers if layer.training)
             continue
-        for index, layer in calls if any(applied[at : at + 1]) else ():
-            around = (graph.calls[each] for each in enclosing_calls(graph.calls, index))
-            model = [call for call in around if call.kind == "module"][-1]
-            owns = (f"{module}.".startswith(f"{model.module}.") for module in learning)
-            if (layer.dropout or index in norms) and any(owns):
-                op = min(layer.start, len(graph.ops) - 1)
-                effect = "uses its running statistics and never updates them"
-                effect = f"drops nothing, in place of {layer.dropout:.0%}" if layer.dropout else effect
-                message = (
-                    f"`{model.module}`{wording.at_line(graph, model.site)} is trained in eval mode, so "
-                    f"`{layer.module}` {effect}. Call `{model.module}.train()` before training, and again after "
-                    "each evaluation."
-                )
-                # Libraries load pretrained models in eval mode, and these are often tuned so.
-                is_meant = flow.is_in_library(op) and layer.module not in was_training
-                yield Report(
-                    message, model.module, "trained_in_eval", op, layer.module, _line(flow, model, op), is_meant
-                )
+        if not _is_next_backward_applied(facts, layers[0].start):
+            continue
+        for index, layer in zip(calls, layers, strict=True):
+            model = [call for call in calls_around(graph, index) if call.kind == "module"][-1]
+            learns = (f"{module}.".startswith(f"{model.module}.") for module in learning)
+            if (layer.dropout or index in norms) and any(learns):
+                yield _trained_in_eval_report(flow, model, layer, was_training=layer.module in was_training)
                 return
+
+
+def _trained_calls_by_pass(facts: GraphFacts) -> list[list[int]]:
+    """For each forward pass, the calls of the modules whose results get a gradient from a loss."""
+    by_pass: dict[int, list[int]] = defaultdict(list)
+    for index, call in enumerate(facts.graph.calls):
+        if call.kind == "module" and call.phase == "forward":
+            in_loss = facts.in_loss.intersection(tensors(call.outputs))
+            if any(map(facts.flow.requires_grad, in_loss)):
+                by_pass[bisect.bisect_left(facts.backward_ops, call.start)].append(index)
+    return list(by_pass.values())
+
+
+def _is_next_backward_applied(facts: GraphFacts, moment: int) -> bool:
+    """A pass that no optimizer applies is for an input's gradient, as in an attack, or for a measure of the weights."""
+    passes = facts.gradient_log.passes
+    at = bisect.bisect_right(passes, moment, key=lambda each: each.call.start)
+    return at < len(passes) and any(gradient.where("apply") for gradient in passes[at].reached.values())
+
+
+def _trained_in_eval_report(flow: Dataflow, model: Call, layer: Call, *, was_training: bool) -> Report:
+    op = min(layer.start, len(flow.graph.ops) - 1)
+    if layer.dropout:
+        effect = f"drops nothing, in place of {layer.dropout:.0%}"
+    else:
+        effect = "uses its running statistics and never updates them"
+    message = (
+        f"`{model.module}`{wording.at_line(flow.graph, model.site)} is trained in eval mode, so `{layer.module}` "
+        f"{effect}. Call `{model.module}.train()` before training, and again after each evaluation."
+    )
+    # Libraries load pretrained models in eval mode, and these are often tuned so.
+    is_meant = flow.is_in_library(op) and not was_training
+    return Report(message, model.module, "trained_in_eval", op, layer.module, _calling_line(flow, model, op), is_meant)
 
 
 @check(
@@ -254,39 +284,27 @@ def batch_norm(facts: GraphFacts) -> Iterator[Report]:
     flow, graph = facts.flow, facts.graph
     by_layer: dict[int | None, list[int]] = defaultdict(list)
     for op in _training_norms(flow):
-        if graph.ops[op].outputs[0] in flow.in_loss and flow.modules_around(op):
+        if flow.output(op) in facts.in_loss and flow.modules_around(op):
             by_layer[graph.values[flow.operand(op, "running_mean") or 0].storage].append(op)
     found: dict[tuple[str, str | None], list[int]] = defaultdict(list)
-    frozen = _Frozen(facts)
     for ops in by_layer.values():
         if all(_momentum(flow, op) == 0 for op in ops):
             cause = "zero_momentum"
-        elif all(map(frozen.holds_for, ops)):
+        elif all(_is_frozen(facts, op) for op in ops):
             cause = "frozen"
-        elif all(flow.sizes(graph.ops[op].inputs[0])[:1] == (1,) for op in ops):
+        elif all(flow.sizes(flow.input(op))[:1] == (1,) for op in ops):
             cause = "one_sample"
         else:
             continue
         found[cause, flow.modules_around(ops[0])[-1].module].append(ops[0])
     for (cause, _), (op, *others) in found.items():
-        layer, *_, model = flow.modules_around(op) * 2
-        more = f" (like {len(others)} more BatchNorm layer{'s' * (len(others) > 1)})" if others else ""
-        why = _BATCH_NORM_TEXTS[cause].format(
-            momentum=_momentum(flow, op), meta=wording.meta(graph, graph.ops[op].inputs[0])
-        )
-        message = f"`{layer.module}`{wording.at_line(graph, line := _line(flow, model, op))}{more} {why}"
+        modules = flow.modules_around(op)
+        layer, line = modules[0], _calling_line(flow, modules[-1], op)
+        more = f" (like {len(others)} more BatchNorm layer{'s' if len(others) > 1 else ''})" if others else ""
+        why = _BATCH_NORM_TEXTS[cause].format(momentum=_momentum(flow, op), meta=wording.meta(graph, flow.input(op)))
+        message = f"`{layer.module}`{wording.at_line(graph, line)}{more} {why}"
         is_once = cause == "one_sample" and [op] in by_layer.values()  # a test of shapes, or an epoch's last batch
         yield Report(message, layer.module, cause, op, layer.module, line, is_once)
-
-
-_BATCH_NORM_TEXTS = {
-    "frozen": "is frozen but in training mode, so each batch moves its running statistics by {momentum:.0%}, and what "
-    "the frozen part computes drifts. Call `eval()` on the frozen part after each `train()`.",
-    "zero_momentum": "has a momentum of 0. That stops its running statistics, but training still normalises by each "
-    "batch's own, so evaluation will see other values than training did. To freeze it, call its `eval()`.",
-    "one_sample": "is trained on a single sample, {meta}. It takes that sample's own mean away, which it will not do "
-    "in evaluation. Use larger batches, or `nn.GroupNorm`; accumulating gradients does not help.",
-}
 
 
 def _momentum(flow: Dataflow, op: int) -> float | None:
@@ -295,27 +313,19 @@ def _momentum(flow: Dataflow, op: int) -> float | None:
     return momentum if isinstance(momentum, int | float) else None
 
 
-class _Frozen:
-    """Tells a frozen backbone from a generator that waits for its turn, and from a moving average."""
-
-    def __init__(self, facts: GraphFacts) -> None:
-        self._facts, self._intent = facts, Intent(facts)
-        self._states = {value: state for state in facts.parameters for value in state.values}
-
-    def holds_for(self, op: int) -> bool:
-        """Whether no gradient reaches this normalisation, and nothing else changes its weights."""
-        facts, flow = self._facts, self._facts.flow
-        record = facts.graph.ops[op]
-        state = self._states.get(flow.operand(op, "weight") or -1)
-        if state is None or record.grad_mode == "function" or flow.needs_gradient(record.outputs[0]):
-            return False
-        if state.gradient is not None or state.in_other_optimizer or self._intent.is_averaged(state):
-            return False
-        if _momentum(flow, op) is None or len(state.values) > 1 or not facts.steps:
-            return False
-        model = flow.modules_around(op)[-1]
-        given = (flow.name(flow.maker(value)) for value in model.inputs if value is not None)
-        if not {"randn", "normal"}.isdisjoint(given) and _is_generator(flow, model):
-            return False
-        # A teacher's moving average may be taken between steps, so one step does not show that there is none.
-        return self._intent.feeds_training(state) or len(facts.steps) > 1
+def _is_frozen(facts: GraphFacts, op: int) -> bool:
+    """Whether a BatchNorm is in a frozen backbone. A GAN's generator and a moving average do not count."""
+    flow, intent = facts.flow, facts.shared(Intent)
+    state = facts.parameter_of.get(flow.operand(op, "weight") or -1)
+    if state is None or facts.graph.ops[op].grad_mode == "function" or flow.requires_grad(flow.output(op)):
+        return False
+    if state.gradient is not None or state.in_other_optimizer or intent.is_averaged(state):
+        return False
+    if _momentum(flow, op) is None or len(state.values) > 1 or not facts.step_calls:
+        return False
+    model = flow.modules_around(op)[-1]
+    gets_noise = any(flow.name(flow.maker(value)) in ("randn", "normal") for value in tensors(model.inputs))
+    if gets_noise and _is_generator(flow, model):
+        return False
+    # A teacher's moving average may be taken between steps, so one step does not show that there is none.
+    return intent.feeds_training(state) or len(facts.step_calls) > 1

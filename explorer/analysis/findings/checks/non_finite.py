@@ -1,16 +1,18 @@
 """`non_finite`: the operator that made the first NaN or infinity that matters."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from explorer.analysis.findings import wording
-from explorer.analysis.findings.facts import GraphFacts, check, reads_data
+from explorer.analysis.findings.dataflow import ITEM_OPS, base_name, calls_around, tensors
+from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.findings.nan_causes import named_cause, outside_domain
 from explorer.graph.arguments import arguments
 from explorer.graph.findings import FindingKind, Report, is_nan_stop, report_at
-from explorer.graph.flow import UNINITIALISED_OPS, enclosing_calls, user_site
-from explorer.graph.model import Call, Graph, Op
+from explorer.graph.flow import UNINITIALISED_OPS, reads_data, user_site
+from explorer.graph.model import Call, Graph, Op, Stats
 
 # Operators that give an infinity where this operand is 0, whatever the scale of the gradient.
 _SINGULAR_OPERANDS = {
@@ -21,8 +23,7 @@ _SINGULAR_OPERANDS = {
     "log": "self",
     "logit_backward": "self",
 }
-_READS = ("aten._local_scalar_dense.default", "aten.item.default")
-_TESTS = (*_READS, "aten.isnan.default", "aten.isinf.default", "aten.eq.Tensor")
+_TESTS = (*ITEM_OPS, "aten.isnan.default", "aten.isinf.default", "aten.eq.Tensor")
 # By role: what is bad, and how to mend it.
 _STATE = {
     "parameter": ("The weights", "Rebuild the model and its optimizer, or reload a good checkpoint."),
@@ -37,6 +38,14 @@ class NonFiniteSource(NamedTuple):
     deliberate: bool  # such as a mask. It is the first field, so that `min` prefers a real fault
     op: int
     value: int
+
+
+class _Result(NamedTuple):
+    """A tensor in which a NaN or an infinity matters."""
+
+    value: int
+    description: str
+    must_be_finite: bool  # even the deliberate infinity of a mask must not reach a loss or a gradient
 
 
 @check(
@@ -55,18 +64,18 @@ def non_finite(facts: GraphFacts) -> Iterator[Report]:
     if not any(value.stats and (value.stats.nans or value.stats.infs) for value in graph.values):
         return
     origins = _origins(facts)
-    faults = []
-    for value, label, must_be_finite in _results(facts):
+    faults: dict[NonFiniteSource, str] = {}  # with the description of the first result that each reached
+    for value, description, must_be_finite in _results(facts):
         origin = origins.get(value)
         if origin is None or not _is_non_finite(graph, value):
             continue
         if not origin.deliberate:
-            faults.append((origin, label))
-        elif must_be_finite:  # a deliberate mask must still not reach the loss or a gradient
-            faults.append((_reduced_at(graph, value) or origin, label))
-    overflows = _skipped_overflows(graph, {origin for origin, _ in faults}, origins)
-    if real := [fault for fault in faults if fault[0] not in overflows]:
-        yield _report(graph, *min(real, key=lambda fault: fault[0]))
+            faults.setdefault(origin, description)
+        elif must_be_finite:
+            faults.setdefault(_reduced_at(graph, value) or origin, description)
+    overflows = _skipped_overflows(graph, set(faults), origins)
+    if real := faults.keys() - overflows:
+        yield _report(graph, min(real), faults[min(real)])
     elif overflows:
         yield _overflow(graph, min(overflows))
 
@@ -81,10 +90,11 @@ def _skipped_overflows(
 
 
 def _is_overflow(graph: Graph, origin: NonFiniteSource) -> bool:
+    """Whether an infinity comes from the size of a scaled loss or gradient, and not from a division by zero."""
     op, value = graph.ops[origin.op], graph.values[origin.value]
     if origin.deliberate or value.producer is None or not (value.stats and value.stats.infs):
         return False
-    pole = _SINGULAR_OPERANDS.get(op.name.split(".")[1].rstrip("_"))
+    pole = _SINGULAR_OPERANDS.get(base_name(op.name))
     at_pole = (graph.values[given].stats for name, given in zip(op.operands, op.inputs, strict=True) if name == pole)
     is_scaled = op.phase == "backward" or graph.calls[op.call].action == "scale"
     return is_scaled and not any(stats and stats.zeros for stats in at_pole)
@@ -123,6 +133,7 @@ def _has_nan(graph: Graph, value: int) -> bool:
 
 
 def _origins(facts: GraphFacts) -> dict[int, NonFiniteSource]:
+    """The source of each tensor that is not finite. A tensor without statistics inherits that of its inputs."""
     graph = facts.graph
     origins: dict[int, NonFiniteSource] = {}
     for index, op in enumerate(graph.ops):
@@ -136,8 +147,8 @@ def _origins(facts: GraphFacts) -> dict[int, NonFiniteSource]:
                 origins[value] = _origin_of(graph, index, value, non_finite_inputs, origins)
             elif non_finite_inputs and graph.values[value].stats is None:
                 origins[value] = min(origins[source] for source in non_finite_inputs)
-        for alias, sources in facts.alias_sources(index):
-            inherited = [origins[source] for source in sources if source in origins]
+        for alias in facts.flow.aliases.get(index, ()):
+            inherited = [origins[source] for source in facts.flow.alias_sources(alias) if source in origins]
             if inherited and (graph.values[alias].stats is None or _is_non_finite(graph, alias)):
                 origins[alias] = min(inherited)
     return origins
@@ -152,6 +163,7 @@ def _origin_of(
     inherited = min((origins[source] for source in non_finite_inputs), default=None)
     if inherited is not None and not inherited.deliberate:
         return inherited
+    # The inputs hold only masks. Another infinity is then deliberate too, but a NaN is new unless one was given.
     literals = _literals(op)
     if not _has_nan(graph, value):
         return NonFiniteSource(bool(non_finite_inputs or literals), index, value)
@@ -164,76 +176,69 @@ def _literals(op: Op) -> list[float]:
     return [each for each in arguments(op).values() if isinstance(each, float) and not math.isfinite(each)]
 
 
-def _results(facts: GraphFacts) -> Iterator[tuple[int, str, bool]]:
-    """Each result of the run, with its description and whether even a deliberate infinity is wrong in it."""
-    graph = facts.graph
-    yield from ((value, "the loss", True) for value in sorted(facts.losses))
+def _results(facts: GraphFacts) -> Iterator[_Result]:
+    """Each result of the run, the most telling first."""
+    graph, flow = facts.graph, facts.flow
+    yield from (_Result(value, "the loss", True) for value in sorted(facts.losses))
     for state in graph.states:
         if state.gradient is not None:
-            yield state.gradient, f"the gradient of `{state.name}`", True
+            yield _Result(state.gradient, f"the gradient of `{state.name}`", True)
         if state.values and graph.values[state.values[-1]].producer is not None:
-            yield state.values[-1], f"`{state.name}`", False
+            yield _Result(state.values[-1], f"`{state.name}`", False)
     # A gradient may also be spoiled after backward, as by dividing it by its norm.
     gradients = {value.name: index for index, value in enumerate(graph.values) if value.role == "gradient"}
-    yield from ((index, f"`{name}`", True) for name, index in gradients.items() if name)
-    left = {
-        value: f"the output of `{call.module}`"
-        for call in reversed(_outermost_modules(graph))
-        for value in call.outputs
-        if value is not None
-    }
+    yield from (_Result(index, f"`{name}`", True) for name, index in gradients.items() if name)
+    yield from _outputs_and_variables(facts)
+    for op in graph.ops:
+        # In other dtypes, an infinity that is read may be meant, as a best loss so far is.
+        if op.name in ITEM_OPS and (_has_nan(graph, op.inputs[0]) or graph.values[op.inputs[0]].dtype == "float16"):
+            yield _Result(op.inputs[0], "a number that Python read", False)
+    yield from _where_the_code_ended(graph)
+    # The gradients that `autograd.grad` returned: backward did not pass them on, and they outlived the trace.
+    passed_on = {value for op in graph.ops if op.forward_op is not None for value in op.inputs}
+    for value in (value for op in facts.backward_ops for value in graph.ops[op].outputs if value not in passed_on):
+        if any(graph.storages[storage].freed is None for storage in flow.storages([value])):
+            yield _Result(value, "a gradient", True)
+
+
+def _outputs_and_variables(facts: GraphFacts) -> Iterator[_Result]:
+    """What the models returned, and what the code left in variables."""
+    graph, flow = facts.graph, facts.flow
+    models = [call for call in facts.module_calls if not _is_inside_forward(graph, call)]
+    left = {value: f"the output of `{call.module}`" for call in reversed(models) for value in tensors(call.outputs)}
     left |= {value: f"`{name}`" for name, value in reversed(graph.variables)}
     if not left and not facts.backward_ops:
         left = {value: "the result" for op in graph.ops[-1:] for value in op.outputs}
     # A variable that feeds a later one is no result, since a `where` or a softmax may still remove its NaNs.
-    floats = [value for value in left if "float" in (graph.values[value].dtype or "")]
-    steps = facts.ancestors([*floats, *facts.losses])
-    yield from ((value, label, False) for value, label in left.items() if value not in steps)
-    for op in graph.ops:
-        # In other dtypes, an infinity that is read may be meant, as a best loss so far is.
-        if op.name in _READS and (_has_nan(graph, op.inputs[0]) or graph.values[op.inputs[0]].dtype == "float16"):
-            yield op.inputs[0], "a number that Python read", False
-    yield from _where_the_code_ended(graph)
-    read = {value for op in graph.ops if op.forward_op is not None for value in op.inputs}
-    for index in facts.backward_ops:
-        for value in graph.ops[index].outputs:
-            storage = graph.values[value].storage
-            if value not in read and storage is not None and graph.storages[storage].freed is None:
-                yield value, "a gradient", True
+    intermediate = flow.ancestors([*filter(flow.is_float, left), *facts.losses])
+    yield from (_Result(value, text, False) for value, text in left.items() if value not in intermediate)
 
 
-def _where_the_code_ended(graph: Graph) -> Iterator[tuple[int, str, bool]]:
+def _is_inside_forward(graph: Graph, call: Call) -> bool:
+    """Whether a call is inside a module's `forward`. Another method, such as `generate`, does not count."""
+    return any(each.kind == "module" and each.method is None for each in calls_around(graph, call.parent))
+
+
+def _where_the_code_ended(graph: Graph) -> Iterator[_Result]:
     """The NaNs that a call was given when it raised, and a loss that the code tested and gave up."""
     if (failure := graph.failure) is not None:
-        call = graph.calls[failure.call]
-        given = call.inputs if failure.op is None else graph.ops[failure.op].inputs
-        nans = (value for value in given if value is not None and _has_nan(graph, value))
-        yield from ((value, "the call that raised", False) for value in nans)
+        given = tensors(graph.calls[failure.call].inputs if failure.op is None else graph.ops[failure.op].inputs)
+        yield from (_Result(value, "the call that raised", False) for value in given if _has_nan(graph, value))
     if any(map(is_nan_stop, graph.findings)):
         tested = (op.inputs[0] for op in graph.ops if op.name in _TESTS)
-        yield from ((value, "the loss", True) for value in tested if graph.values[value].shape in ((), (1,)))
-
-
-def _outermost_modules(graph: Graph) -> list[Call]:
-    """The calls of modules that are inside no module's `forward`, though they may be inside its `generate`."""
-
-    def is_inside_forward(call: Call) -> bool:
-        around = (graph.calls[at] for at in enclosing_calls(graph.calls, call.parent))
-        return any(each.kind == "module" and each.method is None for each in around)
-
-    return [call for call in graph.calls if call.kind == "module" and not is_inside_forward(call)]
+        yield from (_Result(value, "the loss", True) for value in tested if graph.values[value].shape in ((), (1,)))
 
 
 def _report(graph: Graph, origin: NonFiniteSource, reached: str) -> Report:
     op, value = graph.ops[origin.op], graph.values[origin.value]
     assert value.stats is not None
     cause, count = ("nan", value.stats.nans) if value.stats.nans else ("inf", value.stats.infs)
-    what = f"{count:,} {'NaN' if cause == 'nan' else 'infinite'} value{'s' * (count != 1)}"
+    what = f"{count:,} {'NaN' if cause == 'nan' else 'infinite'} value{'' if count == 1 else 's'}"
     where = wording.operator(graph, origin.op)
     site = user_site(graph, origin.op)
     if value.producer is None:
         message = f"{wording.source(graph, origin.value)} already held {what} when {where} read it"
-        advice = _rebuild(graph, value.role) if value.role in _STATE else "Check where it was made."
+        advice = _rebuild_advice(graph, value.role) if value.role in _STATE else "Check where it was made."
     elif op.phase == "backward" and op.forward_op is not None:
         site = user_site(graph, op.forward_op)
         message = f"The gradient of {wording.operator(graph, op.forward_op)} made {what}"
@@ -245,7 +250,7 @@ def _report(graph: Graph, origin: NonFiniteSource, reached: str) -> Report:
     return report_at(graph, origin.op, message, op.name, cause)._replace(site=site)
 
 
-def _rebuild(graph: Graph, role: str) -> str:
+def _rebuild_advice(graph: Graph, role: str) -> str:
     what, cure = _STATE[role]
     if graph.steps and (step := graph.steps[0].number) > 1:  # one of the unrecorded steps may have spoiled them
         return f"{what} were bad before step {step:,}. {cure} Then `--until nan --stats` finds what spoils them."
@@ -259,20 +264,26 @@ def _advice(graph: Graph, op: Op, made: int) -> str:
     infinite = [value for value in op.inputs if _is_non_finite(graph, value)]
     first = graph.values[_first_infinite(graph, infinite[0])] if infinite else None
     if first is not None and first.producer is None and first.role in ("parameter", "optimizer_state"):
-        return f"`{first.name}` already held infinities. That is harmless only in a mask. {_rebuild(graph, first.role)}"
+        advice = _rebuild_advice(graph, first.role)
+        return f"`{first.name}` already held infinities. That is harmless only in a mask. {advice}"
     if infinite and ("softmax" in op.name or "attention" in op.name):
         return "A whole row is masked: leave at least one position in each row."
     if infinite:
         return f"It read infinities from {wording.source(graph, infinite[0], op.call)}: keep them out of this step."
-    ranges = [
+    operands = itertools.islice(zip(op.operands, op.inputs, strict=True), 3)
+    ranges = [text for name, value in operands if (text := _range_text(name, graph.values[value].stats))]
+    look = f"Check the range of its inputs{': ' if ranges else ''}{', '.join(ranges)}."
+    return named_cause(graph, op, made) or " ".join(filter(None, [look, outside_domain(graph, op)]))
+
+
+def _range_text(name: str, stats: Stats | None) -> str:
+    if stats is None or stats.min is None or stats.max is None:
+        return ""
+    return (
         f"`{name}` is {stats.min:.3g}"
         if stats.min == stats.max
         else f"`{name}` from {stats.min:.3g} to {stats.max:.3g}"
-        for name, value in list(zip(op.operands, op.inputs, strict=True))[:3]
-        if (stats := graph.values[value].stats) and stats.min is not None and stats.max is not None
-    ]
-    look = f"Check the range of its inputs{': ' if ranges else ''}{', '.join(ranges)}."
-    return named_cause(graph, op, made) or " ".join(filter(None, [look, outside_domain(graph, op)]))
+    )
 
 
 def _first_infinite(graph: Graph, value: int) -> int:

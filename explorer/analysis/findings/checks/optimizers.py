@@ -11,7 +11,7 @@ from explorer.graph.model import Graph, Optimizer, Update
 
 # A schedule may end at zero, but does not spend this share of the steps at a thousandth of its peak.
 _VANISHED, _SHARE, _FEWEST_STEPS = 1.001e-3, 0.3, 4
-# These only ever lower the rate, so one step at this share of the first rate is no warm-up or planned end.
+# These schedulers only ever lower the rate, so a step at a millionth of the first rate is no warm-up or planned end.
 _GEOMETRIC, _SPENT = ("StepLR", "MultiStepLR", "ExponentialLR"), 1.001e-6
 
 
@@ -35,28 +35,32 @@ def zero_learning_rate(facts: GraphFacts) -> Iterator[Report]:
     graph = facts.graph
     for optimizer in graph.optimizers:
         rates = [update.rate for update in optimizer.updates if update.rate is not None]
-        found = _why_zero(graph, optimizer, rates) if rates and len(rates) == len(optimizer.updates) else None
-        if found and (applied := facts.ledger.applied_by(optimizer)):  # else the code only plots a schedule
-            cause, site, message = found
-            yield Report(message, optimizer.name, cause, applied[-1][1].op, site=site)
+        if not rates or len(rates) < len(optimizer.updates):
+            continue
+        report = _always_zero(graph, optimizer, rates) or _run_out(graph, optimizer, rates)
+        if report and (applied := facts.gradient_log.applied_by(optimizer)):  # else the code only plots a schedule
+            yield report._replace(op=applied[-1].op)
 
 
-def _why_zero(graph: Graph, optimizer: Optimizer, rates: list[float]) -> tuple[str, int | None, str] | None:
+def _always_zero(graph: Graph, optimizer: Optimizer, rates: list[float]) -> Report | None:
+    """A report if every step has a learning rate of 0, unless the only step is the first of a warm-up."""
     site, initial = optimizer.updates[-1].site, optimizer.initial_rate
     steps = f"`{optimizer.name}` stepped {wording.times(len(rates))}{wording.at_line(graph, site)}"
+    lead = f"{steps} with a learning rate of 0, so no weight changes."
     if not any(rates) and initial == 0:
-        return "zero", site, f"{steps} with a learning rate of 0, so no weight changes. Give it a positive `lr`."
+        return Report(f"{lead} Give it a positive `lr`.", optimizer.name, "zero", site=site)
     if not any(rates) and len(rates) > 1:
         advice = (
             "Give the schedule as many steps as training takes, and start it above zero"
             if optimizer.scheduler
             else "If it warms up from zero, call the scheduler's `step()` after each of the optimizer's"
         )
-        return "not_scheduled", site, f"{steps} with a learning rate of 0, so no weight changes. {advice}."
-    return _why_spent(graph, optimizer, rates)
+        return Report(f"{lead} {advice}.", optimizer.name, "not_scheduled", site=site)
+    return None
 
 
-def _why_spent(graph: Graph, optimizer: Optimizer, rates: list[float]) -> tuple[str, int | None, str] | None:
+def _run_out(graph: Graph, optimizer: Optimizer, rates: list[float]) -> Report | None:
+    """A report if the schedule took the learning rate to nearly 0 too soon."""
     initial, peaks = optimizer.initial_rate, list(itertools.accumulate(rates, max))
     site = optimizer.updates[-1].site if optimizer.scheduler_site is None else optimizer.scheduler_site
     low = next((at for at, rate in enumerate(rates) if rate < peaks[at] / 100), None)
@@ -66,19 +70,20 @@ def _why_spent(graph: Graph, optimizer: Optimizer, rates: list[float]) -> tuple[
             f"rose again: `CosineAnnealingLR`{wording.at_line(graph, site)} is stepped past `T_max`. If that counts "
             "epochs, step it once per epoch. For cycles, use `CosineAnnealingWarmRestarts`."
         )
-        return "overrun", site, message
-    vanished = sum(rate <= _VANISHED * peak > 0 for rate, peak in zip(rates, peaks, strict=True))
+        return Report(message, optimizer.name, "overrun", site=site)
+    vanished = sum(peak > 0 and rate <= _VANISHED * peak for rate, peak in zip(rates, peaks, strict=True))
     is_spent = optimizer.scheduler in _GEOMETRIC and rates[-1] <= _SPENT * (initial or 0)
     if not is_spent and vanished < max(_FEWEST_STEPS, _SHARE * len(rates)):
         return None
     share = f", and {vanished} of {len(rates)} steps ran at a thousandth of that or less" if vanished else ""
+    schedule = f"`{optimizer.scheduler}`" if optimizer.scheduler else "Its schedule"
     message = (
         f"The learning rate of `{optimizer.name}` fell from {max(peaks[-1], initial or 0):.3g} to {min(rates):.3g}"
-        f"{share}. {f'`{optimizer.scheduler}`' if optimizer.scheduler else 'Its schedule'}"
+        f"{share}. {schedule}"
         f"{wording.at_line(graph, site)} runs out too soon. If it counts epochs, step it once per epoch and not after "
         "each batch; otherwise lengthen it."
     )
-    return "decayed", site, message
+    return Report(message, optimizer.name, "decayed", site=site)
 
 
 @check(
@@ -87,7 +92,7 @@ def _why_spent(graph: Graph, optimizer: Optimizer, rates: list[float]) -> tuple[
         "warning",
         "An optimizer with state is built anew for each step on the same weights, so it loses its momentum.",
         topic="update",
-        needs=("optimizer", "loop"),
+        needs=("optimizer", "two_updates"),
     )
 )
 def rebuilt_optimizer(facts: GraphFacts) -> Iterator[Report]:

@@ -1,4 +1,4 @@
-"""`frozen_but_updated` and `shared_layer`: weights that move, or are one, against the look of the code."""
+"""`frozen_but_updated` and `shared_layer`: weights that move although they look frozen, or look like several."""
 
 import itertools
 import re
@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from explorer.analysis.findings import wording
+from explorer.analysis.findings.dataflow import BATCH_NORMS, tensors
 from explorer.analysis.findings.facts import GraphFacts, check
-from explorer.analysis.findings.ledger import Gradient
+from explorer.analysis.findings.gradient_log import Gradient
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import enclosing_calls, user_site
+from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Call, Graph, Optimizer
 
 _POSITION = re.compile(r"\.\d+(?=\.|$)|\[\d+\]")
@@ -36,28 +37,28 @@ def frozen_but_updated(facts: GraphFacts) -> Iterator[Report]:
     graph = facts.graph
     for optimizer in (each for each in graph.optimizers if each.frozen or each.marked_frozen):
         marks, frozen = dict(optimizer.marked_frozen), set(optimizer.frozen)
-        for gradient, event in facts.ledger.applied_by(optimizer):
-            name, site = gradient.parameter, event.update.site if event.update else None
+        for applied in facts.gradient_log.applied_by(optimizer):
+            gradient, name, site = applied.gradient, applied.gradient.parameter, applied.update.site
             steps = f"`{optimizer.name}` goes on updating{wording.at_line(graph, site)}"
-            is_new = name in frozen
+            is_first = name in frozen  # only a parameter's first step is judged
             frozen.discard(name)
-            if is_new and _moves(facts, optimizer, gradient):
+            if is_first and _moves(facts, optimizer, gradient):
                 message = (
                     f"`requires_grad` is off for `{name}`, but an old `.grad` is left, so {steps}. "
                     "Set `.grad` to None when you freeze a parameter."
                 )
-                yield Report(message, name, "old_gradient", event.op, site=site)
+                yield Report(message, name, "old_gradient", applied.op, site=site)
             elif name in marks and gradient.where("add"):
                 message = (
                     f"`{marks.pop(name)} = False` does not freeze `{name}`: it sets an attribute that torch never "
                     f"reads, so {steps}. Call `requires_grad_(False)`."
                 )
-                yield Report(message, name, "no_effect", event.op, site=site)
+                yield Report(message, name, "no_effect", applied.op, site=site)
     for seen in facts.observed("masked_gradient"):
         if (moved := seen.number("moved")) and seen.op is not None:
             name = str(graph.values[seen.values[0]].name)
             message = (
-                f"The gradient of `{name}` is set to zero{wording.at_line(graph, user_site(graph, seen.op))} for "
+                f"The gradient of `{name}` is set to zero{wording.at_op(graph, seen.op)} for "
                 f"{seen.number('masked'):,.0f} entries, and the step still moved {moved:,.0f} of them by up to "
                 f"{seen.number('largest'):.2g}, through momentum or weight decay. To freeze them, copy their old "
                 "values back after each step."
@@ -66,8 +67,11 @@ def frozen_but_updated(facts: GraphFacts) -> Iterator[Report]:
 
 
 def _moves(facts: GraphFacts, optimizer: Optimizer, gradient: Gradient) -> bool:
-    """Plain SGD does nothing with zeros, and a gradient that the code fills in by hand is meant to be applied."""
-    own = [each for each in facts.ledger.gradients if each.parameter == gradient.parameter]
+    """Whether an old gradient moves a frozen parameter by mistake.
+
+    Plain SGD does nothing with zeros, and a gradient that the code fills in by hand is meant to be applied.
+    """
+    own = [each for each in facts.gradient_log.gradients if each.parameter == gradient.parameter]
     if any(each.where("write", "sync") for each in own):
         return False
     is_zero = not gradient.where("add") and any(each.start == "zeroed" for each in own)
@@ -95,7 +99,7 @@ def shared_layer(facts: GraphFacts) -> Iterator[Report]:
 
 def _repeated(facts: GraphFacts) -> Iterator[Report]:
     graph = facts.graph
-    # By the positions that share a parameter. One number alone is the slope of a PReLU that is used throughout.
+    # A shared parameter of a single number is left out: it is the slope of a PReLU that is used throughout.
     shared = dict.fromkeys(
         positions
         for state in graph.states
@@ -104,11 +108,7 @@ def _repeated(facts: GraphFacts) -> Iterator[Report]:
     )
     for positions in shared:
         inside = (state for state in graph.states if state.role == "parameter" and state.name.startswith(positions))
-        calls = [
-            call
-            for call in graph.calls
-            if call.kind == "module" and call.phase == "forward" and f"{call.module}." in positions
-        ]
+        calls = [call for call in facts.module_calls if call.phase == "forward" and f"{call.module}." in positions]
         if len(calls) < 2 or calls[0].name != calls[1].name or not all(state.tied_to for state in inside):
             continue
         first, second = calls[:2]
@@ -118,7 +118,7 @@ def _repeated(facts: GraphFacts) -> Iterator[Report]:
         op = min(second.start, len(graph.ops) - 1)
         message = (
             f"{listed} are one `{first.name}`, so {len(names)} positions train one set of weights"
-            f"{wording.at_line(graph, user_site(graph, op))}. Unless that is meant, build a layer for each, as in "
+            f"{wording.at_op(graph, op)}. Unless that is meant, build a layer for each, as in "
             "`[Layer() for _ in range(n)]`."
         )
         yield report_at(graph, op, message, positions[0][:-1], "repeated", is_benign=not is_suspect)
@@ -135,36 +135,38 @@ def _positions(name: str, others: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _feeds(facts: GraphFacts, first: Call, second: Call) -> bool:
-    inputs = {value for value in second.inputs if value is not None}
-    return not (inputs | facts.ancestors(inputs)).isdisjoint(first.outputs)
+    """Whether the inputs of the second call were computed from the outputs of the first."""
+    inputs = set(tensors(second.inputs))
+    return not (inputs | facts.flow.ancestors(inputs)).isdisjoint(first.outputs)
 
 
 def _shared_norms(facts: GraphFacts) -> Iterator[Report]:
-    graph = facts.graph
+    graph, flow = facts.graph, facts.flow
     weighted = {state.module for state in graph.states if state.role == "parameter"}
-    # By running mean and by the call of the module around it: the first use after each layer.
-    uses: dict[tuple[str | None, int | None], dict[str, int]] = defaultdict(dict)
-    for index, op in enumerate(graph.ops):
-        if op.phase == "forward" and op.writes and "batch_norm" in op.name and "running_mean" in op.operands:
+    # By running mean and by the call of the model around it: the first use after each layer.
+    uses: dict[tuple[str | None, int], dict[str, int]] = defaultdict(dict)
+    for index in flow.named(*BATCH_NORMS):
+        op, mean = graph.ops[index], flow.operand(index, "running_mean")
+        if op.writes and mean is not None:
             layer = _layer_before(graph, op.inputs[0], weighted)
             modules = [at for at in enclosing_calls(graph.calls, op.call) if graph.calls[at].kind == "module"]
             if layer and len(modules) > 1:
-                mean = graph.values[op.inputs[op.operands.index("running_mean")]]
-                uses[mean.name, modules[-1]].setdefault(layer, index)
-    for name, layers in {name: layers for (name, _), layers in uses.items() if name and len(layers) > 1}.items():
+                uses[graph.values[mean].name, modules[-1]].setdefault(layer, index)
+    shared = {name: layers for (name, _), layers in uses.items() if name and len(layers) > 1}
+    for name, layers in shared.items():
         (before, first), (after, second) = itertools.islice(layers.items(), 2)
-        if graph.ops[first].outputs[0] in facts.ancestors(graph.ops[second].inputs[:1]) | {graph.ops[second].inputs[0]}:
+        if flow.output(first) in flow.ancestors([flow.input(second)]) | {flow.input(second)}:
             norm = name.rpartition(".")[0]
             message = (
                 f"`{norm}` normalises the results of both `{before}` and `{after}`"
-                f"{wording.at_line(graph, user_site(graph, second))}. Its running statistics mix the two, so the model "
+                f"{wording.at_op(graph, second)}. Its running statistics mix the two, so the model "
                 "will compute something else after `eval()`. Give each layer a BatchNorm of its own."
             )
             yield report_at(graph, second, message, norm, "batch_norm")
 
 
 def _layer_before(graph: Graph, value: int, weighted: set[str | None]) -> str | None:
-    """Which of the `weighted` modules made a tensor, but for operators of one input, such as an activation."""
+    """Which of the `weighted` modules made a tensor, looking through operators of one input, such as activations."""
     while (producer := graph.values[value].producer) is not None:
         op = graph.ops[producer]
         if graph.calls[op.call].kind == "module" and graph.calls[op.call].module in weighted:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.dataflow import Dataflow
 from explorer.analysis.findings.facts import GraphFacts, check
-from explorer.analysis.findings.losses import trained_losses
+from explorer.analysis.findings.losses import Targets, trained_losses
 from explorer.graph.arguments import arguments
 from explorer.graph.findings import FindingKind, Report, report_at
 
@@ -39,52 +39,57 @@ _TEXTS = {
 def wrong_prediction(facts: GraphFacts) -> Iterator[Report]:
     flow, graph = facts.flow, facts.graph
     choices = flow.named("argmin", "min", "argmax", "max", "gt", "ge")
-    trained = (
-        {_weights(flow, loss.scores): loss.targets for loss in trained_losses(facts) if loss.expects == "logits"}
-        if choices
-        else {}
-    )
+    if not choices:
+        return
+    losses = facts.shared(trained_losses)
+    trained_as = {_layer_key(flow, loss.scores): loss.targets for loss in losses if loss.expects == "logits"}
     found = {}
     for op in choices:
-        scores = graph.ops[op].inputs[0]
-        cause = _cause(flow, op, trained.get(_weights(flow, scores)) if flow.layer(scores) else None)
+        scores = flow.input(op)
+        targets = trained_as.get(_layer_key(flow, scores)) if flow.layer(scores) else None
+        cause = (
+            _wrong_threshold(flow, op, targets) if flow.name(op) in ("gt", "ge") else _wrong_class(flow, op, targets)
+        )
         if cause and scores in flow.predicted and _is_compared(flow, op):
             text = _TEXTS[cause].format(source=wording.source(graph, flow.origin(scores)))
-            found[op] = report_at(graph, op, f"{wording.written(graph, op)} {text}", graph.ops[op].name, cause)
-    yield from (found[op] for op in flow.first_of_each(found))
+            found[op] = report_at(graph, op, f"{wording.as_written(graph, op)} {text}", graph.ops[op].name, cause)
+    yield from (found[op] for op in flow.first_per_expression(found))
 
 
-def _weights(flow: Dataflow, scores: int) -> frozenset[int | None]:
+def _layer_key(flow: Dataflow, scores: int) -> frozenset[int | None]:
     """A key for the layer that gave these scores, which is the same in every pass."""
     layer = flow.layer(scores)
     inputs = () if layer is None else flow.graph.ops[layer.op].inputs
     return frozenset(flow.graph.values[flow.origin(value)].storage for value in inputs if flow.is_weight(value))
 
 
-def _cause(flow: Dataflow, op: int, trained_as: str | None) -> str | None:
-    record, name = flow.graph.ops[op], flow.name(op)
-    maker = flow.maker(record.inputs[0])
-    if name in ("gt", "ge"):
-        threshold = arguments(record).get("other")
-        if maker is not None and flow.name(maker) == "sigmoid":
-            is_twice = flow.name(flow.maker(flow.graph.ops[maker].inputs[0])) == "sigmoid"
-            is_trained_so = any(
-                "loss" in flow.name(user) or "entropy" in flow.name(user)
-                for user in flow.consumers(flow.graph.ops[maker].outputs[0])
-            )
-            return "always_true" if threshold == 0 or (is_twice and threshold == 0.5 and not is_trained_so) else None
-        tests = (user for user in flow.consumers(flow.origin(record.inputs[0])) if flow.name(user) == name)
-        is_sweep = any(arguments(flow.graph.ops[test]).get("other") != threshold for test in tests)
-        return "logit_threshold" if threshold == 0.5 and trained_as == "binary" and not is_sweep else None
-    if (axis := flow.dim(op)) is None:
+def _wrong_threshold(flow: Dataflow, op: int, trained_as: Targets | None) -> str | None:
+    """The cause, if `scores > threshold` is wrong. `trained_as` are the targets of the loss on the same layer."""
+    ops, scores = flow.graph.ops, flow.input(op)
+    threshold, maker = arguments(ops[op]).get("other"), flow.maker(scores)
+    if maker is not None and flow.name(maker) == "sigmoid":
+        is_twice = flow.name(flow.maker(flow.input(maker))) == "sigmoid"
+        readers = map(flow.name, flow.consumers(flow.output(maker)))
+        is_trained_so = any("loss" in name or "entropy" in name for name in readers)
+        return "always_true" if threshold == 0 or (is_twice and threshold == 0.5 and not is_trained_so) else None
+    tests = (user for user in flow.consumers(flow.origin(scores)) if flow.name(user) == flow.name(op))
+    is_sweep = any(arguments(ops[test]).get("other") != threshold for test in tests)  # as for an ROC curve
+    return "logit_threshold" if threshold == 0.5 and trained_as == "binary" and not is_sweep else None
+
+
+def _wrong_class(flow: Dataflow, op: int, trained_as: Targets | None) -> str | None:
+    """The cause, if an `argmax` or an `argmin` of scores is wrong."""
+    scores, axis = flow.input(op), flow.dim(op)
+    if axis is None:
         return None
-    if flow.sizes(record.inputs[0])[axis] == 1:
+    if flow.sizes(scores)[axis] == 1:
         return "one_class"
-    is_highest_best = flow.name(maker) in ("softmax", "log_softmax") or trained_as in ("other", "distribution")
-    is_only_choice = not any(
-        flow.name(user) in ("argmax", "max") for user in flow.consumers(flow.origin(record.inputs[0]))
+    is_highest_best = flow.name(flow.maker(scores)) in ("softmax", "log_softmax") or trained_as in (
+        "other",
+        "distribution",
     )
-    return "argmin" if name in ("argmin", "min") and is_highest_best and is_only_choice else None
+    has_argmax = any(flow.name(user) in ("argmax", "max") for user in flow.consumers(flow.origin(scores)))
+    return "argmin" if flow.name(op) in ("argmin", "min") and is_highest_best and not has_argmax else None
 
 
 def _is_compared(flow: Dataflow, op: int) -> bool:

@@ -61,9 +61,11 @@ def _wasted(graph: Graph, function: str, name: str, saves: list[Save]) -> Report
     values = [graph.values[value] for value in {save.value for save in saves}]
     nbytes = sum(value.nbytes or 0 for value in values)
     costs_nothing = all(value.role in ("parameter", "buffer") for value in values)
+    module = f" in `{call.module}`" if call.module else ""
+    over_calls = f" over {calls} calls" if calls > 1 else ""
     message = (
-        f"`{function}`{f' in `{call.module}`' if call.module else ''}{wording.at_line(graph, call.site)} keeps "
-        f"{wording.meta(graph, first.value)} as `{name}`, and its `backward` never reads it: {nbytes:,} bytes"
-        f"{f' over {calls} calls' if calls > 1 else ''}. Stop saving it, or keep only its shape."
+        f"`{function}`{module}{wording.at_line(graph, call.site)} keeps {wording.meta(graph, first.value)} as "
+        f"`{name}`, and its `backward` never reads it: {nbytes:,} bytes{over_calls}. Stop saving it, or keep only its "
+        "shape."
     )
     return Report(message, function, name, first.op, call.module, call.site, is_benign=costs_nothing)

@@ -5,13 +5,15 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from explorer.analysis.amounts import amount_text
 from explorer.analysis.findings import wording
+from explorer.analysis.findings.dataflow import calls_around, tensors
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.lines import wall_parts
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import enclosing_calls, step_of
+from explorer.graph.flow import step_of
 from explorer.graph.model import Graph, Wait, WaitCause
 
 _WAITS: dict[WaitCause, tuple[str, str]] = {
@@ -25,6 +27,19 @@ _WAITS: dict[WaitCause, tuple[str, str]] = {
 _LOOP = 3  # waits of one expression between two calls of a model
 _MANY, _TINY = 50, 4096  # runs of one operator within a step, and the most elements in any of its tensors
 _NOTICEABLE = 0.02  # seconds
+
+
+class _SlowStart(NamedTuple):
+    """A call or an operator that ran several times on the same shapes, and took much longer the first time."""
+
+    name: str
+    site: int | None
+    first: float  # seconds
+    later: float  # the median of the other runs
+
+    @property
+    def excess(self) -> float:
+        return self.first - self.later
 
 
 @check(
@@ -45,7 +60,7 @@ def device_wait(facts: GraphFacts) -> Iterator[Report]:
         innermost = wait.site if wait.op is None else graph.ops[wait.op].site  # it may be a library's line
         by_line[wait.site, innermost, _is_in_forward(graph, wait.call)].append(wait)
     # A pass of the outer loop begins with a model's call, or after a step.
-    models = [call.start for call in graph.calls if call.kind == "module" and not graph.calls[call.parent or 0].module]
+    models = [call.start for call in facts.module_calls if not graph.calls[call.parent or 0].module]
     passes = sorted([*models, *(step.end for step in graph.steps)])
     has_device = any(value.device not in ("cpu", None) for value in graph.values)
     effect = "the host waits for the device" if has_device else "on a GPU the host would wait"
@@ -61,7 +76,7 @@ def device_wait(facts: GraphFacts) -> Iterator[Report]:
 
 
 def _is_in_forward(graph: Graph, call: int) -> bool:
-    around = (graph.calls[index] for index in enclosing_calls(graph.calls, call))
+    around = calls_around(graph, call)
     return graph.calls[call].phase == "forward" and any(each.kind == "module" and not each.method for each in around)
 
 
@@ -75,9 +90,11 @@ def _is_in_forward(graph: Graph, call: int) -> bool:
 )
 def tiny_ops(facts: GraphFacts) -> Iterator[Report]:
     graph = facts.graph
+    if graph.timing is None:
+        return
     runs: dict[Hashable, list[int]] = defaultdict(list)
     has_updates = any(step.kind != "call" for step in graph.steps)
-    for index, op in enumerate(graph.ops if graph.timing else ()):
+    for index, op in enumerate(graph.ops):
         if op.phase == "forward" and op.outputs and not op.view and op.user_site is not None:
             step = step_of(graph, index) if has_updates else None
             runs[op.site, op.expression, op.name, graph.calls[op.call].module, step].append(index)
@@ -120,28 +137,28 @@ def warm_up(facts: GraphFacts) -> Iterator[Report]:
     parts = wall_parts(graph)
     total, setup = sum(parts.values()), parts.get("importing", 0) + parts.get("compiling", 0)
     advice = "Run the code once before tracing it, or trace a later step with `--step`."
-    slow = sorted(_slow_first_calls(graph), reverse=True)
-    if (excess := sum(each[0] for each in slow)) > max(total / 2, _NOTICEABLE):
-        _, first, later, name, site = slow[0]
+    slow, limit = list(_slow_starts(graph)), max(total / 2, _NOTICEABLE)
+    if (excess := sum(each.excess for each in slow)) > limit:
+        worst = max(slow, key=lambda each: each.excess)
         message = (
-            f"Warm-up takes {excess / total:.0%} of the time: the first call of `{name}` took "
-            f"{amount_text(first, 'seconds')}, and later ones {amount_text(later, 'seconds')}. {advice}"
+            f"Warm-up takes {excess / total:.0%} of the time: the first call of `{worst.name}` took "
+            f"{amount_text(worst.first, 'seconds')}, and later ones {amount_text(worst.later, 'seconds')}. {advice}"
         )
-        yield Report(message, name, "first_call", site=None if site < 0 else site)
-    elif setup > max(total / 2, _NOTICEABLE):
+        yield Report(message, worst.name, "first_call", site=worst.site)
+    elif setup > limit:
         line = max(graph.timing.lines, key=lambda line: line.importing + line.compiling)
-        what = "importing modules" if line.importing > line.compiling else "compiling"
-        if graph.compilation and what == "compiling":
+        is_importing = line.importing > line.compiling
+        if graph.compilation and not is_importing:
             advice = "--compile compiles anew in each trace, so leave it out to see the time of the rest."
+        what = "importing modules" if is_importing else "compiling"
         message = f"Warm-up takes {setup / total:.0%} of the time, which went into {what}. {advice}"
         yield Report(message, None, "setup", site=line.site)
 
 
-def _slow_first_calls(graph: Graph) -> Iterator[tuple[float, float, float, str, int]]:
-    """For what ran again on the same shapes: the first run's excess, its time, the later ones', a name and a site."""
+def _slow_starts(graph: Graph) -> Iterator[_SlowStart]:
     runs: dict[tuple[str, int | None, Hashable], list[float]] = defaultdict(list)
     counts = Counter((call.name, call.module, call.site) for call in graph.calls if call.wall_seconds is not None)
-    is_covered: list[bool] = []  # by a call that ran several times, so that nothing counts twice
+    is_covered: list[bool] = []  # for each call, whether it is in a repeated call, so that no time counts twice
     for call in graph.calls:
         is_repeated = call.wall_seconds is not None and counts[call.name, call.module, call.site] > 1
         is_inside = call.parent is not None and is_covered[call.parent]
@@ -154,8 +171,8 @@ def _slow_first_calls(graph: Graph) -> Iterator[tuple[float, float, float, str, 
             runs[op.name, op.user_site, _shapes(graph, op.inputs)].append(op.seconds)
     for (name, site, _), (first, *rest) in runs.items():
         if rest and first > 3 * (later := statistics.median(rest)):
-            yield first - later, first, later, name, -1 if site is None else site
+            yield _SlowStart(name, site, first, later)
 
 
 def _shapes(graph: Graph, values: tuple[int | None, ...]) -> Hashable:
-    return tuple(graph.values[value].shape for value in values if value is not None)
+    return tuple(graph.values[value].shape for value in tensors(values))

@@ -1,9 +1,11 @@
 """Updates that are too large for the loss, or too small for the dtype."""
 
+import math
 from collections.abc import Iterator
 
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.checks.scales import misscaled_input
+from explorer.analysis.findings.dataflow import tensors
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.findings.magnitudes import Magnitudes
 from explorer.graph.arguments import arguments
@@ -34,30 +36,34 @@ _KEEP_FLOAT32 = "Keep the weights in float32, and use `torch.autocast` for the f
     )
 )
 def large_update(facts: GraphFacts) -> Iterator[Report]:
-    graph, sizes = facts.graph, facts.shared(Magnitudes)
+    graph, magnitudes = facts.graph, facts.shared(Magnitudes)
     for optimizer in graph.optimizers:
-        growth = _growth(facts, sizes, optimizer)
-        if not growth or not (applied := facts.ledger.applied_by(optimizer)):
+        growth = _growth(facts, magnitudes, optimizer)
+        if not growth or not (applied := facts.gradient_log.applied_by(optimizer)):
             continue
         name, factor = max(growth.items(), key=lambda each: each[1])
-        losses = _losses(facts, sizes, optimizer)
-        first = losses[0] if losses else 0
-        if factor >= _GROWTH and first > 0 and max(losses) >= _BLOW_UP * first and losses[-1] >= 0.9 * first:
-            cause, effect = "diverges", f"the loss rose from {first:.3g} to {max(losses):.3g}, and `{name}` grew"
-        elif len(optimizer.updates) == 1 < len(growth) and min(growth.values()) >= _SUDDEN_GROWTH:
+        losses = _losses(facts, magnitudes, optimizer)
+        if factor >= _GROWTH and _has_blown_up(losses):
+            if not _rises_for_good(losses):
+                continue
+            cause, effect = "diverges", f"the loss rose from {losses[0]:.3g} to {max(losses):.3g}, and `{name}` grew"
+        elif len(optimizer.updates) == 1 and len(growth) > 1 and min(growth.values()) >= _SUDDEN_GROWTH:
             cause, effect = "overwrites", f"one step replaced the weights with noise: `{name}` grew"
         else:
             continue
-        if cause == "diverges" and not _rises_for_good(losses):
-            continue
-        update, data = optimizer.updates[0], misscaled_input(facts, sizes)
+        update, data = optimizer.updates[0], misscaled_input(facts, magnitudes)
         rate = "" if update.rate is None else f" of {update.rate:g}"
-        advice = data[2] if data and data[1] == "large" else "Divide it by 10 until the loss falls."
+        advice = data.message if data and data.cause == "large" else "Divide it by 10 until the loss falls."
         message = (
             f"At the learning rate{rate} of `{optimizer.name}`{wording.at_line(graph, update.site)}, {effect} "
             f"{factor:.3g} times as large. {advice}"
         )
-        yield Report(message, optimizer.name, cause, applied[0][1].op, site=update.site)
+        yield Report(message, optimizer.name, cause, applied[0].op, site=update.site)
+
+
+def _has_blown_up(losses: list[float]) -> bool:
+    """Whether the loss rose far above its first value, and ends no better than it began."""
+    return bool(losses) and losses[0] > 0 and max(losses) >= _BLOW_UP * losses[0] and losses[-1] >= 0.9 * losses[0]
 
 
 def _rises_for_good(losses: list[float]) -> bool:
@@ -65,33 +71,33 @@ def _rises_for_good(losses: list[float]) -> bool:
     return min(losses) >= losses[0] / 2 and sorted(losses)[len(losses) // 2] >= 0.9 * losses[0]
 
 
-def _growth(facts: GraphFacts, sizes: Magnitudes, optimizer: Optimizer) -> dict[str, float]:
-    """How many times larger each matrix became. One that starts near zero has to grow, and is left out."""
+def _growth(facts: GraphFacts, magnitudes: Magnitudes, optimizer: Optimizer) -> dict[str, float]:
+    """How many times larger each matrix became. A matrix that starts near zero has to grow, and is left out."""
     held = set(optimizer.parameters)
-    usual = {use.name for use in sizes.first_uses if sizes.rms(use.weight) ** 2 * use.fan_in > 1e-3}
+    starts = {
+        use.name: use.weight for use in magnitudes.first_uses if magnitudes.rms(use.weight) ** 2 * use.fan_in > 1e-3
+    }
     found = {}
     for state in facts.parameters:
-        if state.name in held and state.name in usual and state.gradient is not None:
+        if state.name in held and state.name in starts and state.gradient is not None:
+            start = starts[state.name]
             versions = (value for value in state.values if facts.graph.values[value].shape == state.shape)
-            start = next(use.weight for use in sizes.first_uses if use.name == state.name)
-            later = [size for value in versions if value > facts.flow.origin(start) and (size := sizes.rms(value)) > 0]
-            if later:
-                found[state.name] = max(later) / sizes.rms(start)
+            later = [magnitudes.rms(value) for value in versions if value > facts.flow.origin(start)]
+            if known := [size for size in later if size > 0]:
+                found[state.name] = max(known) / magnitudes.rms(start)
     return found
 
 
-def _losses(facts: GraphFacts, sizes: Magnitudes, optimizer: Optimizer) -> list[float]:
+def _losses(facts: GraphFacts, magnitudes: Magnitudes, optimizer: Optimizer) -> list[float]:
     """The finite values of the first loss whose gradient the optimizer applied."""
-    graph = facts.graph
-    applied = facts.ledger.applied_by(optimizer)[0][0].where("add")
-    if not applied or applied[-1].backward is None:
+    graph, log = facts.graph, facts.gradient_log
+    passes = log.passes_into(log.applied_by(optimizer)[0].gradient)
+    if not passes:
         return []
-    passes = (each for each in facts.ledger.passes if each.loss == applied[-1].backward.loss)
-    roots = [root for each in passes for root in each.call.inputs[:1] if root is not None]
-    # A GradScaler's factor changes from step to step.
-    if applied[-1].backward.is_scaled:
-        roots = [graph.ops[graph.values[root].producer or 0].inputs[0] for root in roots]
-    return [value for root in roots if (value := sizes.mean(root)) == value]
+    roots = [root for each in log.passes if each.loss == passes[-1].loss for root in tensors(each.call.inputs[:1])]
+    if passes[-1].is_scaled:  # a GradScaler's factor changes from step to step
+        roots = [facts.flow.input(graph.values[root].producer or 0) for root in roots]
+    return [value for value in map(magnitudes.mean, roots) if not math.isnan(value)]
 
 
 @check(
@@ -137,7 +143,7 @@ def _lost_updates(facts: GraphFacts) -> Iterator[Report]:
 
 def _lost_averages(facts: GraphFacts) -> Iterator[Report]:
     graph, flow = facts.graph, facts.flow
-    for op in flow.first_of_each(flow.named("lerp", "foreach_lerp", "mul", "foreach_mul")):
+    for op in flow.first_per_expression(flow.named("lerp", "foreach_lerp", "mul", "foreach_mul")):
         record, given = graph.ops[op], arguments(graph.ops[op])
         number = given.get("weight", given.get("other", given.get("scalar")))
         if not isinstance(number, float) or record.node is not None or not flow.is_weight(record.inputs[0]):
@@ -146,25 +152,25 @@ def _lost_averages(facts: GraphFacts) -> Iterator[Report]:
         share = number if "lerp" in flow.name(op) else 1 - number
         if 0 < share < _HALF_STEP.get(dtype, 0):
             message = (
-                f"{wording.written(graph, op)} changes {dtype} weights by a share of {share:.2g}, which rounds to "
+                f"{wording.as_written(graph, op)} changes {dtype} weights by a share of {share:.2g}, which rounds to "
                 "nothing, so the average does not follow the model. Keep the averaged copy in float32."
             )
             yield report_at(graph, op, message, None, "average")
 
 
 def _lost_gradients(facts: GraphFacts) -> Iterator[Report]:
-    graph, flow, sizes = facts.graph, facts.flow, facts.shared(Magnitudes)
-    if any(call.action == "scale" for call in graph.calls):
+    graph, flow, magnitudes = facts.graph, facts.flow, facts.shared(Magnitudes)
+    if facts.scale_calls:
         return
-    for op in (op for op in facts.backward_ops if flow.name(op) == "to_copy" and graph.ops[op].outputs):
-        source, result = graph.ops[op].inputs[0], graph.ops[op].outputs[0]
+    for op in (op for op in flow.in_phase("backward", "to_copy") if graph.ops[op].outputs):
+        source, result = flow.input(op), flow.output(op)
         before, after = graph.values[source].stats, graph.values[result].stats
-        if before and after and graph.values[result].dtype == "float16" and sizes.peak(source) < _FLOAT16_NORMAL:
+        if before and after and graph.values[result].dtype == "float16" and magnitudes.peak(source) < _FLOAT16_NORMAL:
             lost, nonzero = after.zeros - before.zeros, flow.numel(source) - before.zeros
             if lost >= nonzero / 2 > 0:
                 at = op if (forward := graph.ops[op].forward_op) is None else forward
                 message = (
-                    f"The gradient of {wording.written(graph, at)} is at most {sizes.peak(source):.2g}, and "
+                    f"The gradient of {wording.as_written(graph, at)} is at most {magnitudes.peak(source):.2g}, and "
                     f"{lost / nonzero:.0%} of it underflows to 0 in float16. Use `torch.amp.GradScaler`, or bfloat16."
                 )
                 yield report_at(graph, at, message, None, "gradient")

@@ -26,20 +26,21 @@ def running_total(facts: GraphFacts) -> Iterator[Report]:
         record = graph.ops[op]
         if record.node is not None and flow.numel(record.outputs[0]) == 1 and not flow.modules_around(op):
             sums[expression_of(graph, op)].append(op)
+    # A total may have begun in an earlier cell.
     earlier = {capture.value for capture in graph.captures if capture.has_history}
     for ops in sums.values():
-        totals = earlier | {graph.ops[op].outputs[0] for op in ops}
+        totals = earlier | {flow.output(op) for op in ops}
         # A moving average scales the total before it adds to it.
         given = {op: flow.sources(graph.ops[op].inputs, lambda each: flow.name(each) in ("mul", "div")) for op in ops}
         chained = [op for op in ops if not totals.isdisjoint(given[op])]
-        if not chained or any(graph.ops[op].outputs[0] in flow.in_loss for op in ops):
+        if not chained or any(flow.output(op) in facts.in_loss for op in ops):
             continue
         last = chained[-1]
-        is_trained = not flow.in_loss.isdisjoint(given[last] - totals)
+        is_trained = not facts.in_loss.isdisjoint(given[last] - totals)
         if is_trained or (graph.failure is None and not graph.is_truncated and _is_evaluation(facts, ops)):
             more = "" if is_trained else ", and evaluate under `torch.no_grad()`"
             message = (
-                f"{wording.written(graph, last)} adds up losses that require a gradient, so the total keeps the "
+                f"{wording.as_written(graph, last)} adds up losses that require a gradient, so the total keeps the "
                 f"autograd graph of every batch: {len(chained) + 1} here. Add `loss.item()` or `loss.detach()`{more}."
             )
             yield report_at(graph, chained[0], message, graph.ops[last].name)
@@ -48,7 +49,7 @@ def running_total(facts: GraphFacts) -> Iterator[Report]:
 def _is_evaluation(facts: GraphFacts, ops: list[int]) -> bool:
     """Whether the terms are from separate calls of a model, and nothing suggests that backward is still to come."""
     flow, graph = facts.flow, facts.graph
-    models = [call for call in graph.calls if call.kind == "module" and ops[0] < call.start <= ops[-1]]
+    models = [call for call in facts.module_calls if ops[0] < call.start <= ops[-1]]
     if not models:
         return False
     readers = flow.following(graph.ops[ops[-1]].outputs)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.facts import GraphFacts, check
@@ -20,12 +21,20 @@ _FEWEST_LAYERS, _FEWEST_TIME_STEPS = 4, 8
 _SPAN_FOR_SGD, _SPAN = 1e3, 1e4
 
 
-def _activations(facts: GraphFacts, sizes: Magnitudes, *names: str) -> Iterator[tuple[WeightUse, list[int]]]:
+class _LayerGradient(NamedTuple):
+    """A layer, and the norm of its weight's gradient."""
+
+    use: WeightUse
+    norm: float
+
+
+def _activations(facts: GraphFacts, magnitudes: Magnitudes, *names: str) -> Iterator[tuple[WeightUse, list[int]]]:
     """Each trained layer that one of these activations follows, with that activation's runs."""
+    flow = facts.flow
     runs: dict[str, tuple[WeightUse, list[int]]] = {}
     for op in facts.flow.named(*names):
-        use = sizes.maker(facts.graph.ops[op].inputs[0])
-        if use and use.is_trained and facts.graph.ops[op].outputs[0] in facts.flow.in_loss:
+        use = magnitudes.layer_behind(flow.input(op))
+        if use and use.is_trained and flow.output(op) in facts.in_loss:
             runs.setdefault(use.name, (use, []))[1].append(op)
     yield from runs.values()
 
@@ -48,22 +57,20 @@ def _advice(is_from_start: bool, other: str) -> str:
     )
 )
 def dead_units(facts: GraphFacts) -> Iterator[Report]:
-    graph, flow, sizes = facts.graph, facts.flow, facts.shared(Magnitudes)
+    graph, flow, magnitudes = facts.graph, facts.flow, facts.shared(Magnitudes)
     counted = {each.op: each for each in facts.observed("silent_units")}
 
     def zeros(op: int) -> float:
-        stats = graph.values[output := graph.ops[op].outputs[0]].stats
-        return stats.zeros / flow.numel(output) if stats and flow.numel(output) else 0
+        """The share of an activation's results that are 0."""
+        stats, count = graph.values[flow.output(op)].stats, flow.numel(flow.output(op))
+        return stats.zeros / count if stats and count else 0
 
-    for use, runs in _activations(facts, sizes, "relu"):
+    for use, runs in _activations(facts, magnitudes, "relu"):
         op = runs[-1]
-        silent = sum(
-            flow.numel(graph.ops[each].outputs[0])
-            for each in itertools.takewhile(lambda each: zeros(each) == 1, runs[::-1])
-        )
-        units, rows, dead = (
-            counted[op].number(name) or 0 if op in counted else 0 for name in ("units", "rows", "dead")
-        )
+        last_silent_runs = itertools.takewhile(lambda each: zeros(each) == 1, reversed(runs))
+        silent = sum(flow.numel(flow.output(each)) for each in last_silent_runs)
+        counts = dict(counted[op].numbers) if op in counted else {}
+        units, rows, dead = (counts.get(name) or 0 for name in ("units", "rows", "dead"))
         if silent >= _FEWEST_ROWS:
             what = "gives only zeros, so no gradient passes it"
         elif rows >= _FEWEST_ROWS and units >= _FEWEST_UNITS and dead >= _MOSTLY_DEAD * units:
@@ -71,59 +78,60 @@ def dead_units(facts: GraphFacts) -> Iterator[Report]:
         else:
             continue
         # A hinge that is summed into the loss is 0 once it is met.
-        readers = flow.consumers(graph.ops[op].outputs[0])
-        is_hinge = all(
-            flow.name(each) in ("sum", "mean") and not flow.sizes(graph.ops[each].outputs[0]) for each in readers
-        )
-        if not sizes.is_fitted(op) and not is_hinge and not _feeds_gate(facts, sizes, op):
-            is_last = not any(each in sizes.uses for each in flow.following(graph.ops[op].outputs))
+        readers = flow.consumers(flow.output(op))
+        is_hinge = all(flow.name(each) in ("sum", "mean") and not flow.sizes(flow.output(each)) for each in readers)
+        if not magnitudes.is_fitted(op) and not is_hinge and not _feeds_gate(facts, magnitudes, op):
+            is_last = not any(each in magnitudes.uses for each in flow.following(graph.ops[op].outputs))
             advice = _advice(zeros(runs[0]) >= _MOSTLY_DEAD, "use `nn.LeakyReLU`")
             advice = "Remove it from the model's output, or use `F.softplus`." if is_last else advice
-            yield report_at(graph, op, f"{wording.written(graph, op)}, after `{use.name}`, {what}. {advice}", use.name)
+            yield report_at(
+                graph, op, f"{wording.as_written(graph, op)}, after `{use.name}`, {what}. {advice}", use.name
+            )
             return
 
 
-def _feeds_gate(facts: GraphFacts, sizes: Magnitudes, op: int) -> bool:
+def _feeds_gate(facts: GraphFacts, magnitudes: Magnitudes, op: int) -> bool:
     """Without the narrow layer of a squeeze-and-excitation block, the gate is constant and the model still learns."""
     flow, ops = facts.flow, facts.graph.ops
-    after = [each for use in sizes.next_layers(ops[op].outputs[0]) for each in flow.consumers(use.output)]
-    gates = [ops[each].outputs[0] for each in after if "sigmoid" in flow.name(each)]
+    after = [each for use in magnitudes.next_layers(flow.output(op)) for each in flow.consumers(use.output)]
+    gates = [flow.output(each) for each in after if "sigmoid" in flow.name(each)]
     products = (ops[each] for gate in gates for each in flow.consumers(gate) if flow.name(each) == "mul")
-    return any(len(set(each.inputs)) == 2 and all(map(flow.needs_gradient, each.inputs)) for each in products)
+    return any(len(set(each.inputs)) == 2 and all(map(flow.requires_grad, each.inputs)) for each in products)
 
 
 @check(
     FindingKind(
         "saturated_units",
         "warning",
-        f"A hidden tanh or sigmoid passes back less than {_FLAT_AT_FIRST:.0%} of the gradient that it could in the "
-        f"first step, or {_FLAT_LATER:.0%} in the last, and the model has not learnt.",
+        f"A hidden tanh or sigmoid passes back less than {_FLAT_AT_FIRST:.0%} of the gradient that it could "
+        f"before training, or {_FLAT_LATER:.0%} later, and the model has not learnt.",
         topic="values",
         needs=("backward", "check"),
         explains=("gradient_scale", "ignored_input"),
     )
 )
 def saturated_units(facts: GraphFacts) -> Iterator[Report]:
-    graph, flow, sizes = facts.graph, facts.flow, facts.shared(Magnitudes)
+    graph, flow, magnitudes = facts.graph, facts.flow, facts.shared(Magnitudes)
 
     def slope(op: int) -> float:
         """Both derivatives are quadratic in the result, so their means follow from its statistics."""
-        result = graph.ops[op].outputs[0]
-        squares = sizes.rms(result) ** 2
-        return 1 - squares if flow.name(op) == "tanh" else 4 * (sizes.mean(result) - squares)
+        result = flow.output(op)
+        squares = magnitudes.rms(result) ** 2
+        return 1 - squares if flow.name(op) == "tanh" else 4 * (magnitudes.mean(result) - squares)
 
-    for use, runs in _activations(facts, sizes, "tanh", "sigmoid"):
-        for op, limit in ((runs[0], _FLAT_AT_FIRST), (runs[-1], _FLAT_LATER)):
-            given, result = graph.ops[op].inputs[0], graph.ops[op].outputs[0]
+    for use, runs in _activations(facts, magnitudes, "tanh", "sigmoid"):
+        first_limit = _FLAT_LATER if magnitudes.was_trained else _FLAT_AT_FIRST
+        for op, limit in ((runs[0], first_limit), (runs[-1], _FLAT_LATER)):
+            given, result = flow.input(op), flow.output(op)
             # A gate is meant to saturate, and so is the pooler of a pretrained BERT.
-            if not slope(op) < limit or not sizes.next_layers(result) or flow.is_in_library(op):
+            if not slope(op) < limit or not magnitudes.next_layers(result) or flow.is_in_library(op):
                 continue
-            if op != runs[0] and _gradient_trend(facts, sizes):  # the first gradients are the cause
+            if op != runs[0] and _gradient_trend(facts, magnitudes):  # the first gradients are the cause
                 continue
-            if flow.numel(result) >= _FEWEST_UNITS and not sizes.is_fitted(op):
+            if flow.numel(result) >= _FEWEST_UNITS and not magnitudes.is_fitted(op):
                 message = (
-                    f"{wording.written(graph, op)} gets numbers of size {sizes.rms(given):.3g} from `{use.name}`, so "
-                    f"its units are saturated and pass back {max(0, slope(op)):.0%} of the gradient. "
+                    f"{wording.as_written(graph, op)} gets numbers of size {magnitudes.rms(given):.3g} from "
+                    f"`{use.name}`, so its units are saturated and pass back {max(0, slope(op)):.0%} of the gradient. "
                     f"{_advice(op == runs[0], 'put a `nn.LayerNorm` before it')}"
                 )
                 yield report_at(graph, op, message, use.name)
@@ -147,14 +155,14 @@ def saturated_units(facts: GraphFacts) -> Iterator[Report]:
     )
 )
 def gradient_scale(facts: GraphFacts) -> Iterator[Report]:
-    graph, sizes = facts.graph, facts.shared(Magnitudes)
-    if not (layers := _gradient_trend(facts, sizes)):
-        yield from itertools.islice(_exploding_in_time(facts, sizes), 1)
+    graph, magnitudes = facts.graph, facts.shared(Magnitudes)
+    if not (layers := _gradient_trend(facts, magnitudes)):
+        yield from itertools.islice(_exploding_in_time(facts, magnitudes), 1)
         return
     (first, early), (last, late) = layers[0], layers[-1]
     if late > early:
         cause, effect = "vanishing", "so the early layers hardly learn"
-        has_sigmoids = any(_activations(facts, sizes, "sigmoid"))
+        has_sigmoids = any(_activations(facts, magnitudes, "sigmoid"))
         advice = "Use ReLU in place of sigmoid, and initialise" if has_sigmoids else "Initialise"
     else:
         cause, effect, advice = "exploding", "so no learning rate suits both", "Initialise"
@@ -166,13 +174,13 @@ def gradient_scale(facts: GraphFacts) -> Iterator[Report]:
     yield report_at(graph, first.op, message, first.name, cause)
 
 
-def _exploding_in_time(facts: GraphFacts, sizes: Magnitudes) -> Iterator[Report]:
+def _exploding_in_time(facts: GraphFacts, magnitudes: Magnitudes) -> Iterator[Report]:
     """A recurrent weight gets the sum over all time steps, so the growth shows against the last layer's gradient."""
-    layers = _first_gradients(facts, sizes)
-    if not layers or any(gradient.where("clip") for gradient in facts.ledger.gradients):
+    layers = _first_gradients(facts, magnitudes)
+    if not layers or any(gradient.where("clip") for gradient in facts.gradient_log.gradients):
         return
-    end, (last, late) = facts.ledger.passes[0].call.start, layers[-1]
-    runs = Counter(use.name for use in sizes.uses.values() if use.op < end)
+    end, (last, late) = facts.gradient_log.passes[0].call.start, layers[-1]
+    runs = Counter(use.name for use in magnitudes.uses.values() if use.op < end)
     for use, norm in layers:
         if runs[use.name] >= _FEWEST_TIME_STEPS and norm >= _SPAN_FOR_SGD * max(late, 1):
             message = (
@@ -183,26 +191,28 @@ def _exploding_in_time(facts: GraphFacts, sizes: Magnitudes) -> Iterator[Report]
             yield report_at(facts.graph, use.op, message, use.name, "recurrent")
 
 
-def _first_gradients(facts: GraphFacts, sizes: Magnitudes) -> list[tuple[WeightUse, float]]:
+def _first_gradients(facts: GraphFacts, magnitudes: Magnitudes) -> list[_LayerGradient]:
     """The trained layers in running order, with the norms of their gradients in the first backward pass."""
-    backward = facts.ledger.passes[0] if facts.ledger.passes else None
+    flow, passes = facts.flow, facts.gradient_log.passes
+    reached = passes[0].reached if passes else {}
     layers = []
-    for use in sizes.first_uses:
-        if backward and use.is_trained and (gradient := backward.reached.get(use.name)) and gradient.start != "old":
-            value = facts.graph.ops[gradient.where("add")[0].op].outputs[0]
-            if (norm := sizes.rms(value) * math.sqrt(facts.flow.numel(value))) > 0:
-                layers.append((use, norm))
+    for use in magnitudes.first_uses:
+        gradient = reached.get(use.name)
+        if use.is_trained and gradient and gradient.start != "old":
+            value = flow.output(gradient.where("add")[0].op)
+            if (norm := magnitudes.rms(value) * math.sqrt(flow.numel(value))) > 0:
+                layers.append(_LayerGradient(use, norm))
     return layers
 
 
-def _gradient_trend(facts: GraphFacts, sizes: Magnitudes) -> list[tuple[WeightUse, float]]:
+def _gradient_trend(facts: GraphFacts, magnitudes: Magnitudes) -> list[_LayerGradient]:
     """The first gradients, if they vanish or explode with depth. Otherwise empty."""
-    optimizers, layers = facts.graph.optimizers, _first_gradients(facts, sizes)
+    optimizers, layers = facts.graph.optimizers, _first_gradients(facts, magnitudes)
     span = _SPAN_FOR_SGD if optimizers and all(each.type == "SGD" for each in optimizers) else _SPAN
-    if len(layers) < _FEWEST_LAYERS or sizes.is_fitted(layers[0][0].op):
+    if len(layers) < _FEWEST_LAYERS or magnitudes.is_fitted(layers[0].use.op):
         return []
-    sign = 1 if layers[-1][1] > layers[0][1] else -1
-    steps = [sign * math.log(after / before) for (_, before), (_, after) in itertools.pairwise(layers)]
+    sign = 1 if layers[-1].norm > layers[0].norm else -1
+    steps = [sign * math.log(after.norm / before.norm) for before, after in itertools.pairwise(layers)]
     # On a side branch, such as an adapter or a query, gradients jump up and down. A trend goes one way.
     is_trend = sum(steps) - max(steps) >= math.log(span) and sum(steps) >= 0.6 * sum(map(abs, steps))
     return layers if is_trend else []

@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from explorer.analysis.findings import wording
 from explorer.analysis.findings.facts import GraphFacts, check
 from explorer.analysis.findings.foreign_losses import foreign_losses
 from explorer.analysis.findings.losses import LOSS_NAMES
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import module_of, user_site
+from explorer.graph.flow import module_of
 from explorer.graph.model import Graph, Op, State
 
 _ZEROES = ("aten.zero_.", "aten._foreach_zero_.", "aten.fill_.")
@@ -30,29 +30,36 @@ _STALE: dict[_StaleCause, str] = {
 }
 
 
-def _storages(graph: Graph, values: tuple[int, ...]) -> set[int]:
-    return {storage for value in values if (storage := graph.values[value].storage) is not None}
+class _AppliedSum(NamedTuple):
+    """An old gradient that backward added to, and the operator that applied the sum."""
+
+    cause: _StaleCause
+    op: int
 
 
 def _update_inputs(facts: GraphFacts) -> dict[int, set[int]]:
     """For each operator that takes part in an update, the storages that it reads.
 
-    An operator takes part if it writes a parameter, or passes a whole tensor to one that does, as when a gradient is
-    copied for a float32 master weight.
+    An operator takes part if it writes a parameter, or passes a whole tensor to an operator that does, as when a
+    gradient is copied for a float32 master weight.
     """
-    graph = facts.graph
-    weights = _storages(graph, tuple(value for state in facts.parameters for value in state.values))
+    graph, storages = facts.graph, facts.flow.storages
+    weights = storages(facts.parameter_of)
     update_inputs: dict[int, set[int]] = {}
-    applied_storages: set[int] = set()
+    applied: set[int] = set()
     for index in range(len(graph.ops) - 1, min(facts.backward_ops, default=0), -1):
         op = graph.ops[index]
         if op.phase in ("backward", "recompute") or op.name.startswith(_ZEROES):
             continue
-        updates = op.phase == "optimizer" or not weights.isdisjoint(_storages(graph, op.writes))
-        if updates or not (applied_storages.isdisjoint(_storages(graph, op.outputs)) or _reduces(graph, op)):
-            own = op.outputs if op.phase != "optimizer" else ()  # a view or an in-place change applies nothing
-            update_inputs[index] = _storages(graph, op.inputs) - _storages(graph, own)
-            applied_storages |= update_inputs[index]
+        if op.phase == "optimizer":
+            update_inputs[index] = storages(op.inputs)
+        else:
+            made = storages(op.outputs)
+            feeds_update = not applied.isdisjoint(made) and not _reduces(graph, op)
+            if not feeds_update and weights.isdisjoint(storages(op.writes)):
+                continue
+            update_inputs[index] = storages(op.inputs) - made  # a view or an in-place change applies nothing
+        applied |= update_inputs[index]
     return update_inputs
 
 
@@ -93,37 +100,40 @@ def not_in_optimizer(facts: GraphFacts) -> Iterator[Report]:
     ]
     if not left_out:
         return
-    applied_storages = set().union(*_update_inputs(facts).values())
-    modules = {call.module for call in graph.calls if call.kind == "module"}
+    applied_storages = set().union(*facts.shared(_update_inputs).values())
+    modules = {call.module for call in facts.module_calls}
     held = [state for state in facts.parameters if state.in_optimizer and state.gradient is not None]
     trained = {state.module for state in held}
-    training = {call.module for call in graph.calls if call.training}
+    training = {call.module for call in facts.module_calls if call.training}
     is_chosen = _is_target_network(facts, left_out, held) or _tunes_only_vectors(held)
     for state in left_out:
         if state.gradient is not None and graph.values[state.gradient].storage in applied_storages:
             continue
-        # `model.layers[0].weight` and a plain `model.scale` are attributes that their module has not registered.
-        is_plain = state.name in facts.leaves
-        attributes = [state.name[:at] for at, letter in enumerate(state.name) if letter == "["]
-        if is_plain:
-            attributes.append(state.name)
         maker = graph.values[state.values[0]].producer if state.values else None
-        if any(attribute.rpartition(".")[0] in modules for attribute in attributes):
+        if _is_unregistered(facts, state, modules):
             cause = "unregistered"
-        elif is_plain or state.in_optimizer is None:  # an input, or a part that an update by hand leaves out
-            continue
+        elif state.name in facts.leaves or state.in_optimizer is None:
+            continue  # it is an input, or a part that an update by hand leaves out
         else:
             cause = "made_in_forward" if maker is not None and module_of(graph, maker) else "other_parameters"
-        site = facts.steps[0].site
-        why = _WHY_LEFT_OUT[cause].format(maker="" if maker is None else wording.written(graph, maker))
+        site = facts.step_calls[0].site
+        why = _WHY_LEFT_OUT[cause].format(maker="" if maker is None else wording.as_written(graph, maker))
         updater = f"the {'optimizer' if state.in_optimizer is False else 'update'}{wording.at_line(graph, site)}"
         message = f"`{state.name}` got a gradient that {updater} did not apply. {why}"
         op = facts.first_use(state)
         # An optimizer that holds no module's parameters is fitting an input, as in style transfer or prompt tuning.
         fits_input = trained == {None} and bool(state.module)
-        is_fixed = state.module in modules - training and not trained.isdisjoint(training)
-        is_meant = cause == "other_parameters" and (fits_input or is_fixed or is_chosen)
+        is_teacher = state.module in modules - training and not trained.isdisjoint(training)
+        is_meant = cause == "other_parameters" and (fits_input or is_teacher or is_chosen)
         yield Report(message, state.name, cause, op, state.module, site, is_benign=is_meant)
+
+
+def _is_unregistered(facts: GraphFacts, state: State, modules: set[str | None]) -> bool:
+    """Whether a module holds a weight in a plain attribute, as in `model.layers[0].weight` or `model.scale`."""
+    attributes = [state.name[:at] for at, letter in enumerate(state.name) if letter == "["]
+    if state.name in facts.leaves:
+        attributes.append(state.name)
+    return any(attribute.rpartition(".")[0] in modules for attribute in attributes)
 
 
 def _tunes_only_vectors(held: list[State]) -> bool:
@@ -138,7 +148,7 @@ def _is_target_network(facts: GraphFacts, left_out: list[State], trained: list[S
         return False
 
     def passes_gradient(op: int) -> bool:
-        return any(map(flow.needs_gradient, ops[op].outputs))
+        return any(map(flow.requires_grad, ops[op].outputs))
 
     learned = set(flow.following((value for state in trained for value in state.values), passes_gradient))
     weights = (value for state in left_out for value in state.values)
@@ -165,52 +175,69 @@ def _is_target_network(facts: GraphFacts, left_out: list[State], trained: list[S
 )
 def stale_gradient(facts: GraphFacts) -> Iterator[Report]:
     graph = facts.graph
-    if not any(op.node == "AccumulateGrad" and op.name == "aten.add_.Tensor" for op in graph.ops):
+    if not _adds_to_old_gradient(facts):
         return
-    sums = _applied_sums(facts, _update_inputs(facts))
+    sums = _applied_sums(facts)
     by_name = {value.name: sums[value.storage] for value in graph.values if value.storage in sums}
     for state in facts.parameters:
         if f"{state.name}.grad" in by_name:
             cause, op = by_name[f"{state.name}.grad"]
-            last = next((each for each in reversed(facts.ledger.passes) if each.call.start < op), None)
+            last = next((each for each in reversed(facts.gradient_log.passes) if each.call.start < op), None)
             added = f" by `backward()`{wording.at_line(graph, last.site)}" if last else ""
             clear = "zero_grad()" if state.module or graph.optimizers else f"{state.name}.grad.zero_()"
-            why = _STALE[cause].format(added=added, clear=clear, line=wording.at_line(graph, user_site(graph, op)))
+            why = _STALE[cause].format(added=added, clear=clear, line=wording.at_op(graph, op))
             message = f"The gradient of `{state.name}` {why}"
             yield report_at(graph, op, message, state.name, cause, is_benign=cause == "before_trace")
-    if not any(cause == "after_update" for cause, _ in sums.values()):
+    if not any(each.cause == "after_update" for each in sums.values()):
         yield from foreign_losses(facts)
 
 
-def _applied_sums(facts: GraphFacts, update_inputs: dict[int, set[int]]) -> dict[int, tuple[_StaleCause, int]]:
-    """For each storage in which backward added to an old gradient: the cause, and the operator that applied the sum."""
+def _adds_to_old_gradient(facts: GraphFacts) -> bool:
+    """Whether backward ever added to a `.grad` that had not just been set to zero."""
     graph = facts.graph
+    for index in facts.flow.in_phase("backward", "add"):
+        op = graph.ops[index]
+        if op.node == "AccumulateGrad" and op.name == "aten.add_.Tensor":
+            writer = graph.values[op.inputs[0]].producer
+            if writer is None or not graph.ops[writer].name.startswith(_ZEROES):
+                return True
+    return False
+
+
+def _applied_sums(facts: GraphFacts) -> dict[int, _AppliedSum]:
+    """The applied sums, by the storage of the gradient."""
+    graph, flow, update_inputs = facts.graph, facts.flow, facts.shared(_update_inputs)
     used: set[int] = set()  # the gradients that an update has read, and that were not cleared since
     added_to: dict[int, _StaleCause] = {}  # the cause, until the sum is applied
-    applied: dict[int, tuple[_StaleCause, int]] = {}
-    for index, op in enumerate(graph.ops):
-        written = _storages(graph, op.writes)
-        if op.node == "AccumulateGrad":
-            from_outside = tuple(value for value in op.writes if graph.values[value].producer is None)
-            added_to |= dict.fromkeys(_storages(graph, from_outside), "before_trace")
-            added_to |= dict.fromkeys(written & used, "after_update")
-            used -= written
-        # Any write by the user to a gradient that was already applied counts as clearing it.
-        for storage in written if op.name.startswith(_ZEROES) else written & used if op.phase == "forward" else ():
+    applied: dict[int, _AppliedSum] = {}
+
+    def clear(storages: set[int]) -> None:
+        for storage in storages:
             used.discard(storage)
             added_to.pop(storage, None)
-            if storage in applied and applied[storage][0] == "before_trace":
+            if storage in applied and applied[storage].cause == "before_trace":
                 del applied[storage]
+
+    for index, op in enumerate(graph.ops):
+        if op.writes and op.node == "AccumulateGrad":
+            written = flow.storages(op.writes)
+            from_outside = flow.storages(value for value in op.writes if graph.values[value].producer is None)
+            added_to |= dict.fromkeys(from_outside, "before_trace")
+            added_to |= dict.fromkeys(written & used, "after_update")
+            used -= written
+        if op.writes and op.name.startswith(_ZEROES):
+            clear(flow.storages(op.writes))
+        elif op.writes and op.phase == "forward":  # any write by the user to an applied gradient counts as clearing
+            clear(flow.storages(op.writes) & used)
         # If an optimizer steps too, an update by hand is only a temporary perturbation, as in adversarial training.
-        if index in update_inputs and (op.phase == "optimizer" or not facts.steps):
+        if index in update_inputs and (op.phase == "optimizer" or not facts.step_calls):
             used |= update_inputs[index]
-            applied |= {
-                storage: (added_to.pop(storage), index) for storage in update_inputs[index] if storage in added_to
-            }
+            for storage in update_inputs[index] & added_to.keys():
+                applied[storage] = _AppliedSum(added_to.pop(storage), index)
     return {
-        storage: (cause, op)
-        for storage, (cause, op) in applied.items()
-        if cause == "after_update" or graph.storages[storage].freed is None  # a freed gradient was set to None
+        storage: each
+        for storage, each in applied.items()
+        if each.cause == "after_update" or graph.storages[storage].freed is None  # a freed gradient was set to None
     }
 
 
@@ -220,25 +247,28 @@ def _applied_sums(facts: GraphFacts, update_inputs: dict[int, set[int]]) -> dict
         "warning",
         "A loop reads `.grad` after each backward pass and never clears it, so each reading holds the earlier ones.",
         topic="update",
-        needs=("backward", "loop"),
+        needs=("backward", "two_backwards"),
         per_parameter=True,
     )
 )
 def uncleared_gradient(facts: GraphFacts) -> Iterator[Report]:
-    graph, book = facts.graph, facts.ledger
+    if facts.is_plain_loop and not facts.gradients_read:
+        return
+    graph, log = facts.graph, facts.gradient_log
     # To read a gradient while it accumulates for an update is to log it.
     trained = {name for optimizer in graph.optimizers for name in optimizer.parameters}
     trained |= {state.name for state in facts.parameters if any(graph.values[at].previous for at in state.values)}
-    for gradient in (each for each in book.gradients if each.parameter not in trained):
+    for gradient in (each for each in log.gradients if each.parameter not in trained):
         turns = [next(run) for _, run in itertools.groupby(gradient.events, key=lambda event: event.kind)]
-        if [event.kind for event in turns[:4]] != ["add", "read", "add", "read"] or gradient.parameter[0] == "<":
+        is_nameless = gradient.parameter.startswith("<")
+        if is_nameless or [event.kind for event in turns[:4]] != ["add", "read", "add", "read"]:
             continue
-        first, second, read = turns[0].backward, turns[2].backward, turns[3].op
-        is_float = all("float" in (graph.values[value].dtype or "") for value in graph.ops[read].outputs)
-        if first and second and first.site == second.site and is_float and not gradient.where("apply", "write"):
+        first, second, read = log.passes_into(gradient)[0], log.passes[turns[2].backward or 0], turns[3].op
+        is_float = all(map(facts.flow.is_float, graph.ops[read].outputs))
+        if first.site == second.site and is_float and not gradient.where("apply", "write"):
             trained.add(gradient.parameter)
             message = (
-                f"The gradient of `{gradient.parameter}` is read{wording.at_line(graph, user_site(graph, read))} after "
+                f"The gradient of `{gradient.parameter}` is read{wording.at_op(graph, read)} after "
                 f"each `backward()`{wording.at_line(graph, second.site)} and never cleared, so each reading also holds "
                 "the earlier ones. Set `.grad` to None before each pass, or use `torch.autograd.grad`."
             )
