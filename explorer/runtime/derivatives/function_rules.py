@@ -37,13 +37,13 @@ def function_rule(cls: type[Function]) -> Rule | None:
     try:
         if any(item.kind is item.VAR_POSITIONAL for item in parameters):
             raise UnsupportedSource("`forward` takes any number of arguments")
-        return _follow(cls, names)
+        return _rule_from_source(cls, names)
     except (UnsupportedSource, RecursionError) as error:
         needs = (*(Need("input", index) for index in range(len(names))), Need("output", 0))
         return Rule(tuple(enumerate(names)), ((0, "result"),), needs, names, doubt=str(error))
 
 
-def _follow(cls: type[Function], names: tuple[str, ...]) -> Rule:
+def _rule_from_source(cls: type[Function], names: tuple[str, ...]) -> Rule:
     inputs = tuple(alias_of(("input", index)) for index in range(len(names)))
     forward = Effects()
     interpreter = Interpreter(forward)
@@ -53,6 +53,7 @@ def _follow(cls: type[Function], names: tuple[str, ...]) -> Rule:
     else:
         result = interpreter.call(cls.forward, [CONTEXT, *inputs], {})
 
+    # Backward is interpreted with a name in place of each thing on `ctx`, which shows which of them it reads.
     kept = {f"ctx.{name}": value for name, value in forward.attributes.items()}
     backward = Effects(attributes={name: alias_of(f"ctx.{name}") for name in forward.attributes})
     if isinstance(forward.saved, tuple):

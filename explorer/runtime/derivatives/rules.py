@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -21,8 +21,8 @@ from explorer.runtime._torch.operators import (
 
 Schema = torch.FunctionSchema
 
-# These have hand-written autograd kernels, which keep no tensor.
-_MANUAL = {"copy_": ("self", "src"), "_fw_primal": ("self",), "_make_dual": ("primal",)}
+# The differentiable arguments of the operators whose autograd kernels are written by hand. They keep no tensor.
+_HAND_WRITTEN = {"copy_": ("self", "src"), "_fw_primal": ("self",), "_make_dual": ("primal",)}
 
 
 @functools.lru_cache(maxsize=8192)
@@ -31,14 +31,9 @@ def operator_rule(op: OpOverload) -> Rule | None:
     if not isinstance(op, OpOverload) or op.namespace != "aten" or not has_own_gradient(op):
         return None
     try:
-        return _derive(schema_of(op))
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        RuntimeError,
-    ):  # this torch lacks the formulas, or has changed their syntax
-        return None
+        return _rule_from_formulas(schema_of(op))
+    except (OSError, ValueError, LookupError, RuntimeError):
+        return None  # this torch lacks the formulas, or has changed their syntax
 
 
 def has_own_gradient(op: OpOverload) -> bool:
@@ -96,14 +91,15 @@ def _by_name(name: str) -> Any:
     )
 
 
-def _derive(schema: Schema) -> Rule:
+def _rule_from_formulas(schema: Schema) -> Rule:
     inputs = tuple((index, item.name) for index, item in enumerate(schema.arguments) if _is_tensor(item))
     results = _result_names(schema)
     outputs = tuple((index, results[index]) for index, item in enumerate(schema.returns) if _is_tensor(item))
     name = schema.name.removeprefix("aten::")
-    match = None if any(argument.is_out for argument in schema.arguments) else _match(name, schema)
+    has_out = any(argument.is_out for argument in schema.arguments)
+    match = None if has_out else _matching_entry(name, schema)
     if match is None:
-        return Rule(inputs, outputs, differentiable=_MANUAL.get(name, ()))
+        return Rule(inputs, outputs, differentiable=_HAND_WRITTEN.get(name, ()))
     entry, reference = match
     # A foreach operator borrows the formula of an operator whose arguments may have other names.
     renamed = {theirs.name: ours.name for theirs, ours in zip(reference.arguments, schema.arguments, strict=False)}
@@ -113,7 +109,8 @@ def _derive(schema: Schema) -> Rule:
     targets = {renamed[target] for formula in found for target in formula.targets}
     differentiable = tuple(argument for _, argument in inputs if argument in targets)
 
-    def need(side: Any, index: int, word: str) -> Iterator[Need]:
+    def need(side: Literal["input", "output"], index: int, word: str) -> Iterator[Need]:
+        """The need for the operand that the formulas call `word`, if any of them reads it."""
         readers = {renamed[target] for formula in found for target in formula.reads.get(word, ())}
         if readers:
             only_for = tuple(argument for argument in differentiable if argument in readers)
@@ -127,8 +124,8 @@ def _derive(schema: Schema) -> Rule:
     return Rule(inputs, outputs, tuple(needs), differentiable)
 
 
-def _match(name: str, schema: Schema) -> tuple[YamlEntry, Schema] | None:
-    """The entry that autograd uses for `schema`: its own, or that of a variant with the same arguments."""
+def _matching_entry(name: str, schema: Schema) -> tuple[YamlEntry, Schema] | None:
+    """The `derivatives.yaml` entry for `schema`, with the schema that it is written for, which may be a variant's."""
     index = entries()
     for entry in index.get(name, ()):
         if entry.overload == schema.overload_name:
@@ -142,7 +139,8 @@ def _match(name: str, schema: Schema) -> tuple[YamlEntry, Schema] | None:
         names = [base] if name.endswith("_") else [base, base + "_", base.removesuffix("_copy")]
     for entry in (entry for candidate in names for entry in index.get(candidate, ())):
         reference = find_schema(f"aten::{entry.name}", entry.overload)
-        if _is_foreach_of(schema, reference) if foreach else _signature(schema) == _signature(reference):
+        is_match = _is_foreach_of(schema, reference) if foreach else _signature(schema) == _signature(reference)
+        if is_match:
             return entry, reference
     return None
 

@@ -20,9 +20,10 @@ from explorer.runtime.core.source import source_of
 from explorer.runtime.recording.records import Bypass
 
 _READERS = frozenset({"tolist"})
-_WRITERS = frozenset({"apply_", "map_", "map2_", "from_dlpack", "to_dlpack"})  # DLPack lends memory, to read or write
-_LOOKED_AT = 16  # members of a list or dict that are searched for nested tensors
-# What is read through these is either no data, or arrives as an operator whose result a replay compares.
+_WRITERS = frozenset({"apply_", "map_", "map2_", "from_dlpack", "to_dlpack"})  # DLPack shares writable memory
+_BYPASSING = _READERS | _WRITERS
+_MOST_NESTED = 16  # members of a list or dict that are searched for nested tensors
+# These attributes and functions read either no data, or read it by an operator whose result a replay compares.
 _NO_DATA = frozenset(
     {"shape", "ndim", "dtype", "device", "size", "dim", "numel", "item", "len", "int", "float", "bool"}
 )
@@ -30,23 +31,25 @@ _NO_DATA = frozenset(
 
 def bypasses_in(code: CodeType) -> Iterator[Bypass]:
     """The bypasses in a function, and in the comprehensions and lambdas inside it."""
-    if not (_READERS.isdisjoint(code.co_names) and _WRITERS.isdisjoint(code.co_names)):
+    if not _BYPASSING.isdisjoint(code.co_names):
         steps = list(dis.get_instructions(code))
         for index, step in enumerate(steps):
-            if step.opcode in dis.hasname and step.opname.startswith("LOAD") and step.argval in _READERS | _WRITERS:
+            if not (step.opcode in dis.hasname and step.opname.startswith("LOAD") and step.argval in _BYPASSING):
+                continue
+            if step.argval in _WRITERS:
+                yield Bypass(step.argval, True, code, step.offset)
+            else:  # a replay follows what becomes of the call's result
                 call = next((later for later in steps[index:] if later.opname.startswith("CALL")), step)
-                yield Bypass(
-                    step.argval, step.argval in _WRITERS, code, (call if step.argval in _READERS else step).offset
-                )
+                yield Bypass(step.argval, False, code, call.offset)
     for constant in code.co_consts:
         if type(constant) is CodeType and constant.co_name.startswith("<"):
             yield from bypasses_in(constant)
 
 
 def is_built_from_tensors(frame: FrameType, instruction: int, last_operator: int | None) -> bool:
-    """Whether the constant that `frame` builds at `instruction` may hold the numbers of other tensors.
+    """Whether the tensor that `frame` builds at `instruction`, as by `torch.tensor`, may hold other tensors' numbers.
 
-    `last_operator` is the instruction at which this frame issued the operator before, if it did.
+    `last_operator` is the instruction that ran the previous operator, if that was in this frame.
     """
     source = source_of(frame.f_code)
     match source.expression(instruction).node:
@@ -56,22 +59,22 @@ def is_built_from_tensors(frame: FrameType, instruction: int, last_operator: int
             data = [node for node in ast.walk(index) if isinstance(node, ast.List | ast.ListComp)]
         case _:
             return _loads_a_tensor(frame, instruction)
-    ran_inside = last_operator is not None and _is_inside(source.position(last_operator), source.position(instruction))
-    if ran_inside and any(map(_has_call, data)):
+    ran_inside = last_operator is not None and _is_part_of(source.position(last_operator), source.position(instruction))
+    if ran_inside and any(map(_has_call, data)):  # a call among the arguments has just run an operator
         return True
     variables = variables_of(frame)
     return any(_holds_tensor(value) for node in data for value in _values_read(node, variables, frame.f_globals))
 
 
 def _loads_a_tensor(frame: FrameType, instruction: int) -> bool:
-    """Without source: whether a call's positions span a variable that holds a tensor, other than for its shape."""
+    """For code without source: whether a call's arguments load a tensor variable, other than for its shape."""
     source, variables = source_of(frame.f_code), variables_of(frame)
     if "CALL" not in dis.opname[frame.f_code.co_code[instruction]]:
         return False
     return any(
         _holds_tensor(variables.get(name, frame.f_globals.get(name)))
         for offset, names in _variables_loaded(frame.f_code)
-        if offset < instruction and _is_inside(source.position(offset), source.position(instruction))
+        if offset < instruction and _is_part_of(source.position(offset), source.position(instruction))
         for name in names
     )
 
@@ -87,7 +90,8 @@ def _variables_loaded(code: CodeType) -> list[tuple[int, tuple[str, ...]]]:
     ]
 
 
-def _is_inside(inner: tuple[int | None, ...], outer: tuple[int | None, ...]) -> bool:
+def _is_part_of(inner: tuple[int | None, ...], outer: tuple[int | None, ...]) -> bool:
+    """Whether one span of source lies inside another. Each is its first line, last line, first and last column."""
     return inner != outer and _start(outer) <= _start(inner) and _end(inner) <= _end(outer)
 
 
@@ -100,36 +104,40 @@ def _end(position: tuple[int | None, ...]) -> tuple[int, int]:
 
 
 def _is_no_data(node: ast.AST) -> bool:
-    named = node.func if isinstance(node, ast.Call) else node if isinstance(node, ast.Attribute) else None
-    return getattr(named, "attr", getattr(named, "id", None)) in _NO_DATA
+    match node:
+        case ast.Attribute(attr=name) | ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)):
+            return name in _NO_DATA
+    return False
 
 
 def _has_call(node: ast.AST) -> bool:
     return not _is_no_data(node) and (isinstance(node, ast.Call) or any(map(_has_call, ast.iter_child_nodes(node))))
 
 
-def _values_read(node: ast.AST, variables: dict[str, Any], shared: dict[str, Any]) -> Iterator[Any]:
+def _values_read(node: ast.AST, variables: dict[str, Any], global_variables: dict[str, Any]) -> Iterator[Any]:
     """The objects whose data an expression may read, as far as they can be had without running any code."""
     if _is_no_data(node):
         return
     if isinstance(node, ast.Name):
-        yield variables[node.id] if node.id in variables else shared.get(node.id)
+        yield variables[node.id] if node.id in variables else global_variables.get(node.id)
     elif isinstance(node, ast.Attribute):
-        for owner in _values_read(node.value, variables, shared):
+        for owner in _values_read(node.value, variables, global_variables):
             is_method = issubclass(type(owner), torch.Tensor | list | dict)
             yield owner if is_method else stored_attribute(owner, node.attr)
     elif isinstance(node, ast.Subscript):
         index = node.slice
-        keys = [index.value] if isinstance(index, ast.Constant) else list(_values_read(index, variables, shared))
+        keys = (
+            [index.value] if isinstance(index, ast.Constant) else list(_values_read(index, variables, global_variables))
+        )
         is_exact = isinstance(index, ast.Constant | ast.Name) and type(keys[0]) in (int, str)
-        for owner in _values_read(node.value, variables, shared):
+        for owner in _values_read(node.value, variables, global_variables):
             try:
                 yield follow(owner, "item", keys[0]) if is_exact else owner
             except (LookupError, AttributeError, TypeError):  # no plain container, such as a tensor
                 yield owner
     else:
         for child in ast.iter_child_nodes(node):
-            yield from _values_read(child, variables, shared)
+            yield from _values_read(child, variables, global_variables)
 
 
 def _holds_tensor(value: Any, depth: int = 3) -> bool:
@@ -142,4 +150,4 @@ def _holds_tensor(value: Any, depth: int = 3) -> bool:
     if any(issubclass(kind, torch.Tensor) for kind in kinds):
         return True
     is_nested = not kinds.isdisjoint((list, tuple, dict))
-    return is_nested and any(_holds_tensor(member, depth - 1) for member in itertools.islice(members, _LOOKED_AT))
+    return is_nested and any(_holds_tensor(member, depth - 1) for member in itertools.islice(members, _MOST_NESTED))

@@ -21,7 +21,7 @@ KEEP_BUDGET = 4096 * MIB
 
 
 class Measures:
-    """Those that the options ask for. Results stay on their devices until `finish`, so nothing synchronises before."""
+    """Takes the measurements that the options ask for. Results stay on their devices until `finish`."""
 
     def __init__(self, options: Options, ops: list[OpRecord], uninitialised: set[int]) -> None:
         self.kept = KeptTensors(options.keep) if options.keep else None
@@ -36,8 +36,9 @@ class Measures:
         """Start on the statistics of a new version of a tensor, unless it holds no values yet."""
         is_empty = record.producer is not None and self._ops[record.producer].operator.uninitialised
         if not is_empty and record.storage.id not in self._uninitialised:
-            # What was written without an operator has the same count of writes as before, so it has no version.
-            version = record.storage.writes if record.producer is not None or record.previous is None else object()
+            # A write without an operator leaves the count of writes as it was, so a new object stands for the version.
+            was_written_unseen = record.producer is None and record.previous is not None
+            version = object() if was_written_unseen else record.storage.writes
             self._collector.add(record.id, tensor, record.storage.id, version)
 
     def finish(self, tensors: list[TensorRecord]) -> None:
@@ -49,7 +50,7 @@ class Measures:
             self.log.seconds = self.clock.collect()
 
     def _workspaces(self, tensors: list[TensorRecord]) -> set[int]:
-        """The storages in which kernels left notes for their backward."""
+        """The storages of kernels' workspaces, which hold no meaningful values."""
         return {
             tensors[value].storage.id
             for op in self._ops
@@ -67,35 +68,35 @@ class KeptTensors:
         self.unmatched = [glob for glob in dict.fromkeys(globs) if glob != "*"]
         self._globs = globs
         self._matches: dict[OwnerRecord, bool] = {}
-        self.records: list[TensorRecord] = []  # the recorder puts its own here
+        self.records: list[TensorRecord] = []  # the recorder replaces this with its list of all tensors
         self._storages: set[int] = set()  # of all that was kept
         self._gradients: set[int] = set()  # the storages of the kept leaves' gradients
         self._functions: set[int] = set()  # the sequence numbers of the autograd.Functions in matching modules
 
     def keep(self, frame: FrameRecord, ids: tuple[int, ...], tensors: list[torch.Tensor]) -> None:
         """Copy tensors that are used or made inside a matching module."""
-        if self._is_inside(frame):
+        if self._is_in_kept_module(frame):
             self._copy(ids, tensors)
 
     def keep_operands(
         self, op: OpRecord, forward: OpRecord | None, ids: tuple[int, ...], tensors: list[torch.Tensor]
     ) -> None:
-        """Copy an operator's inputs or outputs, if it runs in a matching module or works on that one's gradients.
+        """Copy an operator's inputs or outputs, if it runs in a matching module or on that module's gradients.
 
         In backward, `forward` is the operator that is being differentiated.
         """
         leaf = op.details.accumulates
         is_gradient = leaf is not None and leaf.storage.id in self._storages
         is_backward = op.running is not None and (
-            self._is_inside(forward.frame) if forward else op.running.sequence_nr in self._functions
+            self._is_in_kept_module(forward.frame) if forward else op.running.sequence_nr in self._functions
         )
-        if self._is_inside(op.frame) or is_backward or is_gradient:
+        if self._is_in_kept_module(op.frame) or is_backward or is_gradient:
             self._copy(ids, tensors)
-            if op.grad_mode == "function":  # its node is the last that was made, and belongs to no operator
+            if op.grad_mode == "function":  # the Function's node was made last, and belongs to no operator
                 self._functions.add(op.sequence_nr - 1)
             if is_gradient:
                 self._gradients.update(self.records[index].storage.id for index in op.outputs)
-        elif op.operator.writes:  # as clipping and unscaling do
+        elif op.operator.writes:  # clipping and unscaling write to gradients that were kept
             for index, tensor in zip(ids, tensors, strict=True):
                 if self.records[index].storage.id in self._gradients:
                     self.copies.keep(index, tensor)
@@ -105,13 +106,13 @@ class KeptTensors:
             self.copies.keep(index, tensor)
             self._storages.add(self.records[index].storage.id)
 
-    def _is_inside(self, frame: FrameRecord) -> bool:
+    def _is_in_kept_module(self, frame: FrameRecord) -> bool:
         """Whether a frame runs in a matching module. A bare `*` matches all code."""
         owners = filter(None, (above.module or above.optimizer for above in enclosing_frames(frame)))
-        matches = [self._match(owner) for owner in owners]  # each is tried, so that its glob counts as matched
+        matches = [self._matches_a_glob(owner) for owner in owners]  # all are tried, to note which globs match
         return any(matches) or "*" in self._globs
 
-    def _match(self, owner: OwnerRecord) -> bool:
+    def _matches_a_glob(self, owner: OwnerRecord) -> bool:
         if owner not in self._matches:
             names = [text_of(owner.path)]
             # A container is never called itself, so its name covers its members.
@@ -150,7 +151,7 @@ class Clock:
         return functools.partial(self.on_host, op if device.type == "cpu" else None, run)
 
     def on_host(self, op: int | None, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `run`, and count the host's time. It is also the time of operator `op`, if there is one."""
+        """Call `run`, and add to the host's time. If `op` is given, that is also the operator's time."""
         start = time.perf_counter()
         try:
             result = run(*args, **kwargs)

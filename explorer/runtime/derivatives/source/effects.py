@@ -31,7 +31,7 @@ class Effects:
     builds_graph: bool = False  # it may build an autograd graph of its own, which keeps whatever it reads
 
     def use(self, *values: AbstractValue) -> frozenset[Hashable]:
-        """Note that the data of these values is read. Gives their origins."""
+        """Note that the data of these values is read, and give their origins."""
         found = origins(*values)
         self.read |= found
         return found
@@ -62,21 +62,21 @@ class Effects:
 
     def call_torch(
         self,
-        place: Hashable,
+        origin: Hashable,
         name: str,
         args: Sequence[AbstractValue],
         kwargs: dict[str, AbstractValue],
         discarded: bool,
     ) -> AbstractValue:
-        """A call of one of torch's functions or tensor methods. `place` is the origin of any memory that it makes."""
-        if name in facts.METADATA:
+        """A call of one of torch's functions or tensor methods. `origin` stands for any memory that it allocates."""
+        if name in facts.METADATA_NAMES:
             return NOTHING
-        operands = [value for index, value in enumerate(args) if index != facts.TEMPLATE.get(name)]
+        operands = [value for index, value in enumerate(args) if index != facts.TEMPLATE_OPERANDS.get(name)]
         found = self.use(*operands, *kwargs.values())
         in_place = name.endswith("_") or "out" in kwargs or "inplace" in kwargs
         if name == "set_" or (discarded and not in_place):  # it has some side effect, and may keep its operands
             self.escaped |= found
         if facts.makes_new_memory(name) and not in_place:
-            return alias_of(place)
-        listed = name.endswith(("split", "chunk", "unbind")) or (bool(args) and is_container(args[0]))
-        return Aliases(found | {place}, container=listed)
+            return alias_of(origin)
+        is_list = name.endswith(("split", "chunk", "unbind")) or (bool(args) and is_container(args[0]))
+        return Aliases(found | {origin}, container=is_list)

@@ -13,13 +13,13 @@ from explorer.runtime._torch.operators import OpOverloadPacket, is_dispatched, s
 from explorer.runtime.derivatives.rules import has_own_gradient
 from explorer.runtime.derivatives.source.values import UnsupportedSource
 
-METADATA = frozenset(
+METADATA_NAMES = frozenset(
     "shape dtype device ndim layout requires_grad is_cuda is_cpu is_sparse itemsize nbytes "  # noqa: SIM905
     "size dim ndimension numel nelement stride storage_offset element_size get_device is_contiguous "
     "is_floating_point is_complex is_tensor len isinstance".split()
 )
 # The position of the operand, counting a method's receiver, of which only the shape, dtype or device is used.
-TEMPLATE = dict.fromkeys(["view_as", "reshape_as", "expand_as", "type_as"], 1) | {
+TEMPLATE_OPERANDS = dict.fromkeys(["view_as", "reshape_as", "expand_as", "type_as"], 1) | {
     name: 0 for fill in ("empty", "zeros", "ones", "full", "rand", "randn") for name in (f"{fill}_like", f"new_{fill}")
 }
 # Composites known to return new memory. A schema does not tell: `dropout` and `einsum` may return their argument.
@@ -57,8 +57,8 @@ def undecorated(function: Any) -> FunctionType:
     return function
 
 
-def syntax(code: CodeType) -> ast.FunctionDef:
-    """The definition that `code` was compiled from."""
+def definition_of(code: CodeType) -> ast.FunctionDef:
+    """The syntax tree of the `def` that `code` was compiled from."""
     try:
         source = inspect.getsource(code)
     except (OSError, TypeError, SyntaxError):

@@ -58,7 +58,7 @@ class Interpreter:
             raise UnsupportedSource(f"the calls of `{function.__name__}` nest too deeply")
         code = function.__code__
         if code not in self._syntax:
-            self._syntax[code] = facts.syntax(code)
+            self._syntax[code] = facts.definition_of(code)
         self._active[key] = None
         try:
             for _ in range(_MAX_ROUNDS):
@@ -97,32 +97,33 @@ class _Frame:
         self.interpreter, self.effects, self.function = interpreter, interpreter.effects, function
         self.variables: dict[str, AbstractValue] = {}
         self.arguments = variables
-        self.shared: set[str] = set()  # names that other code can read
-        self.certain = True  # whether the present statement is sure to run
+        self.shared_names: set[str] = set()  # globals, and the variables that an inner function can read
+        self.is_certain = True  # whether the present statement is sure to run
         self.result: AbstractValue | None = None
 
     def run(self, definition: ast.FunctionDef) -> AbstractValue:
         for node in (node for statement in definition.body for node in ast.walk(statement)):
             if isinstance(node, ast.FunctionDef | ast.Lambda):
-                self.shared |= {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+                self.shared_names |= {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
             elif isinstance(node, ast.Global | ast.Nonlocal):
-                self.shared |= set(node.names)
+                self.shared_names |= set(node.names)
             elif isinstance(node, ast.Yield | ast.YieldFrom | ast.Await | ast.Match | ast.ClassDef):
                 raise UnsupportedSource(f"`{definition.name}` uses `{type(node).__name__.lower()}`")
         for name, value in self.arguments.items():
             self.assign(ast.Name(name), value)
-        self.block(definition.body)
+        self.execute_all(definition.body)
         return NOTHING if self.result is None else self.result
 
     @contextlib.contextmanager
-    def maybe(self) -> Iterator[None]:
-        certain, self.certain = self.certain, False
+    def conditionally(self) -> Iterator[None]:
+        """Interpret statements that may not run."""
+        certain, self.is_certain = self.is_certain, False
         yield
-        self.certain = certain
+        self.is_certain = certain
 
     def repeat(self, body: Callable[[], object]) -> None:
         """Interpret a loop's body until the variables stop changing."""
-        with self.maybe():
+        with self.conditionally():
             for _ in range(_MAX_ROUNDS):
                 before = dict(self.variables), dict(self.effects.attributes)
                 body()
@@ -130,73 +131,73 @@ class _Frame:
                     return
         raise UnsupportedSource(f"a loop in `{self.function.__name__}` does not settle")
 
-    def block(self, nodes: Sequence[ast.AST]) -> None:
+    def execute_all(self, nodes: Sequence[ast.AST]) -> None:
         for node in nodes:
-            self.statement(node)
+            self.execute(node)
 
-    def statement(self, node: ast.AST) -> None:
+    def execute(self, node: ast.AST) -> None:
         match node:
             case ast.Assign(targets=targets, value=value):
-                result = self.value(value)
+                result = self.evaluate(value)
                 for target in targets:
                     self.assign(target, result)
             case ast.AnnAssign(target=target, value=optional) if optional:
-                self.assign(target, self.value(optional))
+                self.assign(target, self.evaluate(optional))
             case ast.AugAssign(target=target, value=value):
-                old, new = self.value(target), self.value(value)
+                old, new = self.evaluate(target), self.evaluate(value)
                 self.effects.use(old, new)
                 if is_container(old) or is_container(new):
                     self.effects.escape(new)  # the list may have other names
                 self.assign(target, part_of(old))
             case ast.Return(value=optional):
-                self.result = join(self.result, self.value(optional) if optional else NOTHING)
+                self.result = join(self.result, self.evaluate(optional) if optional else NOTHING)
             case ast.Expr(value=ast.Call() as call):
                 self.call(call, discarded=True)
             case ast.For(target=target, iter=items) | ast.comprehension(target=target, iter=items):
-                member = member_of(self.value(items))
+                member = member_of(self.evaluate(items))
                 rest = [*node.body, *node.orelse] if isinstance(node, ast.For) else node.ifs
-                self.repeat(lambda: self.iteration(target, member, rest))
+                self.repeat(lambda: self.run_iteration(target, member, rest))
             case ast.While():
-                self.repeat(lambda: self.block([node.test, *node.body, *node.orelse]))
+                self.repeat(lambda: self.execute_all([node.test, *node.body, *node.orelse]))
             case ast.withitem(context_expr=value, optional_vars=optional):
-                result = self.value(value)
+                result = self.evaluate(value)
                 if optional:
                     self.assign(optional, result)
             case ast.FunctionDef(name=name):
                 self.assign(ast.Name(name), alias_of(GLOBALS))
             case ast.Raise(exc=optional) if optional:
-                self.effects.escape(self.value(optional))
+                self.effects.escape(self.evaluate(optional))
             case ast.Delete() | ast.AnnAssign():
                 pass
             case ast.expr():
-                self.effects.use(self.value(node))
+                self.effects.use(self.evaluate(node))
             case _:
-                with self.maybe():
-                    self.block(list(ast.iter_child_nodes(node)))
+                with self.conditionally():
+                    self.execute_all(list(ast.iter_child_nodes(node)))
 
-    def iteration(self, target: ast.expr, member: AbstractValue, body: Sequence[ast.AST]) -> None:
+    def run_iteration(self, target: ast.expr, member: AbstractValue, body: Sequence[ast.AST]) -> None:
         self.assign(target, member)
-        self.block(body)
+        self.execute_all(body)
 
     def assign(self, target: ast.expr, value: AbstractValue) -> None:
         match target:
             case ast.Name(id=name):
-                if name in self.shared:
+                if name in self.shared_names:
                     self.effects.escape(value)
-                self.variables[name] = value if self.certain else join(self.variables.get(name), value)
+                self.variables[name] = value if self.is_certain else join(self.variables.get(name), value)
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
                 star = next((index for index, each in enumerate(targets) if isinstance(each, ast.Starred)), None)
                 for each, part in zip(targets, unpacked(value, len(targets), star), strict=True):
                     self.assign(each, part)
             case ast.Starred(value=inner):
                 self.assign(inner, Aliases(origins(value), container=True))
-            case ast.Attribute(value=owner, attr=name) if isinstance(self.value(owner), FunctionContext):
+            case ast.Attribute(value=owner, attr=name) if isinstance(self.evaluate(owner), FunctionContext):
                 self.effects.set_on_ctx(name, value)
             case _:
                 self.effects.escape(value)
-                self.effects.use(self.value(target))
+                self.effects.use(self.evaluate(target))
 
-    def value(self, node: ast.expr) -> AbstractValue:
+    def evaluate(self, node: ast.expr) -> AbstractValue:
         self.interpreter.steps += 1
         if self.interpreter.steps > _MAX_STEPS:
             raise UnsupportedSource("it is too long to follow")
@@ -206,29 +207,29 @@ class _Frame:
             case ast.Name(id=name):
                 return self.lookup(name)
             case ast.Attribute(value=owner, attr=name):
-                return self.attribute(self.value(owner), name)
+                return self.get_attribute(self.evaluate(owner), name)
             case ast.Subscript(value=owner, slice=index):
-                return self.item(self.value(owner), index)
+                return self.get_item(self.evaluate(owner), index)
             case ast.Tuple(elts=members):
-                return self.sequence(members)
+                return self.evaluate_sequence(members)
             case ast.Call():
                 return self.call(node)
             case ast.NamedExpr(target=target, value=value):
-                with self.maybe():
-                    self.assign(target, result := self.value(value))
+                with self.conditionally():
+                    self.assign(target, result := self.evaluate(value))
                 return result
             case ast.IfExp(test=test, body=body, orelse=orelse):
-                self.effects.use(self.value(test))
-                return join(self.value(body), self.value(orelse))
+                self.effects.use(self.evaluate(test))
+                return join(self.evaluate(body), self.evaluate(orelse))
             case ast.Lambda():
                 return alias_of(GLOBALS)
-        return self.combination(node)
+        return self.evaluate_compound(node)
 
-    def combination(self, node: ast.expr) -> AbstractValue:
-        """An operator, a display or a comprehension."""
+    def evaluate_compound(self, node: ast.expr) -> AbstractValue:
+        """An operator, a comprehension, or a list, set or dict that is written out."""
         for loop in getattr(node, "generators", ()):
-            self.statement(loop)
-        parts = [self.value(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+            self.execute(loop)
+        parts = [self.evaluate(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         if isinstance(node, ast.Compare) and all(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
             return NOTHING
         found = self.effects.use(*parts)
@@ -239,17 +240,17 @@ class _Frame:
             return alias_of(node)
         return Aliases(found | {node}, container=True)
 
-    def sequence(self, nodes: Sequence[ast.expr]) -> AbstractValue:
+    def evaluate_sequence(self, nodes: Sequence[ast.expr]) -> AbstractValue:
         members: list[AbstractValue] = []
-        counted = True
+        has_known_length = True
         for node in nodes:
-            value = self.value(node.value if isinstance(node, ast.Starred) else node)
+            value = self.evaluate(node.value if isinstance(node, ast.Starred) else node)
             if isinstance(node, ast.Starred) and isinstance(value, tuple):
                 members += value
             else:
                 members.append(value)
-                counted = counted and not isinstance(node, ast.Starred)
-        return tuple(members) if counted else Aliases(origins(*members), container=True)
+                has_known_length &= not isinstance(node, ast.Starred)
+        return tuple(members) if has_known_length else Aliases(origins(*members), container=True)
 
     def lookup(self, name: str) -> AbstractValue:
         code = self.function.__code__
@@ -264,50 +265,50 @@ class _Frame:
                     return Constant(scope[name])
         return alias_of(GLOBALS)
 
-    def attribute(self, owner: AbstractValue, name: str) -> AbstractValue:
+    def get_attribute(self, owner: AbstractValue, name: str) -> AbstractValue:
         if isinstance(owner, FunctionContext):
             return self.effects.get_on_ctx(name)
         if isinstance(owner, Constant) and issubclass(type(owner.value), ModuleType | type):
             with contextlib.suppress(AttributeError):
                 found = inspect.getattr_static(owner.value, name)
                 return Constant(found.__func__ if type(found) is staticmethod else found)
-        return NOTHING if name in facts.METADATA else part_of(owner)
+        return NOTHING if name in facts.METADATA_NAMES else part_of(owner)
 
-    def item(self, owner: AbstractValue, index: ast.expr) -> AbstractValue:
+    def get_item(self, owner: AbstractValue, index: ast.expr) -> AbstractValue:
         if isinstance(owner, tuple):
             with contextlib.suppress(ValueError, TypeError, IndexError):
                 if not isinstance(index, ast.Slice):
                     return owner[int(ast.literal_eval(index))]
                 bounds: list[Any] = [part and ast.literal_eval(part) for part in (index.lower, index.upper, index.step)]
                 return owner[slice(*bounds)]
-        self.effects.use(self.value(index))
+        self.effects.use(self.evaluate(index))
         return part_of(owner)
 
     def call(self, node: ast.Call, discarded: bool = False) -> AbstractValue:
-        args = self.sequence(node.args)
-        kwargs = {keyword.arg or "**": self.value(keyword.value) for keyword in node.keywords}
-        if kwargs.get("**") == Aliases(container=True):
+        args = self.evaluate_sequence(node.args)
+        kwargs = {keyword.arg or "**": self.evaluate(keyword.value) for keyword in node.keywords}
+        if kwargs.get("**") == Aliases(container=True):  # `**kwargs` that holds no tensor
             del kwargs["**"]
-        owner = self.value(node.func.value) if isinstance(node.func, ast.Attribute) else None
+        owner = self.evaluate(node.func.value) if isinstance(node.func, ast.Attribute) else None
         name = node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", "")
         self.effects.builds_graph |= name in ("enable_grad", "set_grad_enabled")
         if name in _REFLECTION:
             raise UnsupportedSource(f"it calls `{name}`")
         if isinstance(owner, FunctionContext) and self.effects.call_on_ctx(name, args):
             return NOTHING
-        callee = self.value(node.func) if owner is None else self.attribute(owner, name)
+        callee = self.evaluate(node.func) if owner is None else self.get_attribute(owner, name)
         if isinstance(args, tuple) and "**" not in kwargs:
             if isinstance(owner, Aliases) and GLOBALS not in owner.origins and hasattr(torch.Tensor, name):
                 return self.effects.call_torch(node, name, [owner, *args], kwargs, discarded)
             if isinstance(callee, Constant):
-                result = self.known_call(node, callee.value, args, kwargs, discarded)
+                result = self.call_known_function(node, callee.value, args, kwargs, discarded)
                 if result is not None:
                     return result
         everything = (NOTHING if isinstance(owner, FunctionContext | None) else owner, callee, args, *kwargs.values())
         self.effects.escape(*everything)
         return Aliases(origins(*everything) | {GLOBALS}, container=True)
 
-    def known_call(
+    def call_known_function(
         self,
         node: ast.Call,
         function: Any,

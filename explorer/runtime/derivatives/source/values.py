@@ -1,4 +1,7 @@
-"""The abstract values of the interpreter. For each variable it tracks which tensors' memory it may share."""
+"""The abstract values of the interpreter, which say whose memory a variable may share.
+
+An *origin* names one piece of memory: an input of `forward`, a member of `ctx`, or the syntax node that allocates it.
+"""
 
 import functools
 from collections.abc import Hashable
