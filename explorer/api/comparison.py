@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 class Comparison:
     """What differs between two traces. `explorer.compare` makes one, and has an example."""
 
-    def __init__(self, views: tuple[View, View], differ: Callable[[View, View], Diff | ValueDiff]) -> None:
-        self._diff, self._differ = differ(*views), differ
+    def __init__(self, views: tuple[View, View], make_diff: Callable[[View, View], Diff | ValueDiff]) -> None:
+        self._make_diff = make_diff
+        self._diff = make_diff(*views)
 
     def table(self) -> "pd.DataFrame":
         """A row per call that was `added`, `removed` or `changed`. Columns that end in `_a` and `_b` give each side.
@@ -71,8 +72,9 @@ class Comparison:
             raise ExplorerValueError(
                 f"A comparison is saved as {forms}, not as `{Path(path).name}`. See also `table()`."
             )
-        # Keys and labels quote the source too, so the traces are compared again without it.
-        diff = self._diff if source else self._differ(*(View(without_source(view.graph)) for view in self._diff.views))
+        diff = self._diff
+        if not source:  # keys and labels quote the source too, so the traces are compared again without it
+            diff = self._make_diff(*(View(without_source(view.graph)) for view in diff.views))
         export(
             os.path.expanduser(path),
             lambda: page(contrast(diff, budget=None), _title(diff)),
@@ -130,7 +132,7 @@ def compare(
     way = by.strip().lower() if isinstance(by, str) else by
     if way not in ("structure", "value"):
         raise ExplorerValueError(f'by must be "structure" or "value", not {by!r}.')
-    views = a._view, b._view  # this finishes the recordings, and with them the live parts
+    views = a._view, b._view  # this finishes the recordings, which sets `_live`
     if way == "structure":
         return Comparison(views, functools.partial(Diff, rtol=rtol))
     lives = [each._live if each._graph.origin == "run" else None for each in (a, b)]
@@ -141,10 +143,15 @@ def _by_value(left: View, right: View, lives: list[LiveTrace | None], rtol: floa
     views = left, right
     diff = ValueDiff(*views, [functools.partial(ReplayedValues, live) if live else None for live in lives], rtol)
     for side, view, is_known, missing in zip("ab", views, diff.match.is_known, diff.match.missing, strict=True):
-        if not is_known:
-            if view.graph.origin != "run" or not any(op.phase == "forward" for op in view.graph.ops):
-                problem = "it computed nothing on real data. Trace a real run, or compare by structure."
-            else:
-                problem = f"its result has neither values nor statistics. {missing or ''} Record it with `stats=True`."
-            raise ExplorerError(f"Trace {side} cannot be compared by value: {problem}".replace("  ", " "))
+        if is_known:
+            continue
+        refusal = f"Trace {side} cannot be compared by value:"
+        if view.graph.origin != "run" or not any(op.phase == "forward" for op in view.graph.ops):
+            raise ExplorerError(
+                f"{refusal} it computed nothing on real data. Trace a real run, or compare by structure."
+            )
+        reason = f" {missing}" if missing else ""
+        raise ExplorerError(
+            f"{refusal} its result has neither values nor statistics.{reason} Record it with `stats=True`."
+        )
     return diff

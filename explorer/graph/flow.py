@@ -5,10 +5,11 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 from explorer.graph.model import Call, Graph, Op, Record
 
+_Vertex = TypeVar("_Vertex")
 EdgeKind = Literal["data", "alias", "saved"]
 # The name prefixes of the operators whose results hold arbitrary data until they are written.
 UNINITIALISED_OPS = ("aten.empty", "aten.new_empty", "aten.resize_")
@@ -47,7 +48,7 @@ def written_through_alias(graph: Graph, value_id: int) -> bool:
     return value.producer is not None and value_id not in graph.ops[value.producer].outputs
 
 
-def reachable(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
+def reachable(starts: Iterable[_Vertex], neighbours: Callable[[_Vertex], Iterable[_Vertex]]) -> set[_Vertex]:
     """The `starts`, their neighbours, the neighbours of those, and so on."""
     found = set(starts)
     waiting = list(found)

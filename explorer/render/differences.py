@@ -54,9 +54,11 @@ def value_report(diff: ValueDiff) -> list[str]:
     match, first = diff.match, diff.divergence
     lines = []
     if first:
-        last = match.last_row
+        last = match.last_agreement
         lines.append(
-            f"Last agreement: {_both(last)}, {error_text(*last[3:5])}." if last else "Nothing agrees before it."
+            f"Last agreement: {_both(last)}, {error_text(last.error, last.tolerance)}."
+            if last
+            else "Nothing agrees before it."
         )
         lines.insert(bool(last), f"First divergence: {first.label}, {first.note}.")
         for which, (side, key) in enumerate(zip("ab", (first.left, first.right), strict=True)):
@@ -71,7 +73,7 @@ def value_report(diff: ValueDiff) -> list[str]:
 
 def error_plot(diff: ValueDiff) -> ErrorPlot:
     """The error along the depth, for the viewer."""
-    rows, last = _thinned(diff.match.rows, _MOST_PLOTTED), diff.match.last_row
+    rows, last = _thinned(diff.match.rows, _MOST_PLOTTED), diff.match.last_agreement
     return ErrorPlot(tuple(map(_point, rows)), _basis(diff), last and _point(last))
 
 

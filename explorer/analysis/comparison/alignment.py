@@ -15,39 +15,40 @@ _MAX_UNPAIRED = 50  # if both traces have more unpaired boxes than this, a wrapp
 
 
 class AlignedPair(NamedTuple):
-    """Boxes that correspond, or one that has no counterpart; what is inside such a box is not listed."""
+    """Two boxes that correspond. For a box that only one trace has, the other side is None."""
 
     left: Box | None
     right: Box | None
 
 
-class _Traits(NamedTuple):
+class _PairingKeys(NamedTuple):
     """The keys by which two boxes can be paired, from the strictest to the loosest."""
 
-    weights: Hashable
-    arguments: Hashable
+    weights: Hashable  # a module's structure, and the statistics of its parameters
+    arguments: Hashable  # the structure, and the arguments of the operators
     structure: Hashable
     name_and_type: Hashable
     type: Hashable
     name: Hashable
-    place: Hashable
+    position: Hashable  # equal for boxes that pair whatever they are, such as the outermost modules
 
 
-_BY_STRUCTURE = [attrgetter(trait) for trait in _Traits._fields]
+_BY_STRUCTURE = [attrgetter(key) for key in _PairingKeys._fields]
 _BY_NAME = [attrgetter("weights"), attrgetter("name", "structure"), *_BY_STRUCTURE[1:]]
 
 
 def align(left: ComparedTrace, right: ComparedTrace) -> list[AlignedPair]:
-    """Pairs in running order, each before those inside it.
+    """The pairs of boxes in running order, each before the pairs inside it. An unpaired box's contents are left out.
 
-    Folds are looked through, since an edit can move them. So is a function or module that only one side has, if
-    that lets its contents be paired.
+    Folds are ignored, since an edit can move their borders. A function or module that only one trace has is ignored
+    too, if its contents can then be paired.
     """
     aligner = _Aligner(left, right)
     pairs: list[AlignedPair] = []
     stack = [AlignedPair(left.tree.root, right.tree.root)]
     while stack:
-        pairs.append(pair := stack.pop())
+        pair = stack.pop()
+        pairs.append(pair)
         if pair.left is not None and pair.right is not None:
             stack += reversed(aligner.children(pair.left, pair.right))
     return pairs
@@ -55,17 +56,17 @@ def align(left: ComparedTrace, right: ComparedTrace) -> list[AlignedPair]:
 
 def outer_pairs(pairs: list[AlignedPair]) -> Iterator[AlignedPair]:
     """The pairs below the root, without those inside a call that is compared as a whole."""
-    whole: tuple[Box, Box] | None = None
+    whole = AlignedPair(None, None)  # the latest pair of calls that is compared as a whole
     for one, other in pairs[1:]:
-        if whole and (whole[0].holds(one) if one else other and whole[1].holds(other)):
+        if (one and whole.left and whole.left.holds(one)) or (other and whole.right and whole.right.holds(other)):
             continue
         if one and other and is_single_call(one, other):
-            whole = one, other
+            whole = AlignedPair(one, other)
         yield AlignedPair(one, other)
 
 
 def is_single_call(one: Box, other: Box) -> bool:
-    """Whether either is a single call of torch. A module that failed before its first operator is not."""
+    """Whether either box is a single call of torch. A module that failed before its first operator is not."""
     return any(box.is_primitive and (box.size > 0 or box.call is None) for box in (one, other))
 
 
@@ -86,82 +87,90 @@ def with_folds(pairs: list[AlignedPair]) -> list[tuple[Box, Box]]:
 class _Aligner:
     def __init__(self, left: ComparedTrace, right: ComparedTrace) -> None:
         self._sides = left, right
-        # For each side's forward calls, by id and by module path, the left box of their pair.
+        # For each side, the forward calls that are paired, by call id and by module path. Both map to the left box.
         self._paired: tuple[dict[int | str, Box], ...] = {}, {}
 
     def children(self, one: Box, other: Box) -> list[AlignedPair]:
+        """The pairs among the children of two paired boxes."""
         if one.phase == "forward":
-            for paired, side, box in zip(self._paired, self._sides, (one, other), strict=True):
-                if box.call:
-                    paired[box.call] = one
-                if box.kind == "module":
-                    paired.setdefault(side.tree.module_of(box) or "", one)
+            self._note_forward_pair(one, other)
         if not (one.children or other.children):
             return []
-        best = pairs = self._match(_unfolded(one), _unfolded(other))
-        opened: list[Box] = []
+        best = pairs = self._match(_children_without_folds(one), _children_without_folds(other))
+        opened: set[Box] = set()
         for _ in range(_MAX_WRAPPERS):
-            alone = [left for left, right in pairs if left and not right], [b for a, b in pairs if b and not a]
-            wrappers = {box for boxes in alone for box in boxes if _may_wrap(box)}
-            if not (wrappers and 0 < min(map(len, alone)) <= _MAX_UNPAIRED):
+            only_left = [left for left, right in pairs if left and not right]
+            only_right = [right for left, right in pairs if right and not left]
+            wrappers = set(filter(_may_be_wrapper, only_left + only_right))
+            if not (wrappers and 0 < min(len(only_left), len(only_right)) <= _MAX_UNPAIRED):
                 break
-            opened += wrappers
-            lefts, rights = ([box for box in boxes if box] for boxes in zip(*pairs, strict=True))
-            pairs = self._match(_opened(lefts, wrappers), _opened(rights, wrappers))
+            opened |= wrappers
+            lefts, rights = [left for left, _ in pairs if left], [right for _, right in pairs if right]
+            pairs = self._match(_with_wrappers_opened(lefts, wrappers), _with_wrappers_opened(rights, wrappers))
             if _paired_operators(pairs) > _paired_operators(best):
-                best = _closed(pairs, set(opened))
+                best = _close_useless_wrappers(pairs, opened)
         return best
+
+    def _note_forward_pair(self, one: Box, other: Box) -> None:
+        for paired, side, box in zip(self._paired, self._sides, (one, other), strict=True):
+            if box.call:
+                paired[box.call] = one
+            if box.kind == "module":
+                paired.setdefault(side.tree.module_of(box) or "", one)
 
     def _match(self, lefts: list[Box], rights: list[Box]) -> list[AlignedPair]:
         if [box.structure for box in lefts] == [box.structure for box in rights]:
             return list(map(AlignedPair, lefts, rights))
-        left, right = [self._traits(box, 0) for box in lefts], [self._traits(box, 1) for box in rights]
+        left, right = [self._pairing_keys(box, 0) for box in lefts], [self._pairing_keys(box, 1) for box in rights]
         # Names distinguish equal layers, unless an insertion has renumbered them. So both ways are tried.
         matched = max(
-            (match(left, right, traits) for traits in (_BY_NAME, _BY_STRUCTURE)),
+            (match(left, right, keys) for keys in (_BY_NAME, _BY_STRUCTURE)),
             key=lambda found: (sum(left[x].arguments == right[y].arguments for x, y in found), len(found)),
         )
         pairs: list[AlignedPair] = []
         x = y = 0
         for next_x, next_y in matched:
-            pairs += [AlignedPair(box, None) for box in lefts[x:next_x]] + [
-                AlignedPair(None, box) for box in rights[y:next_y]
-            ]
+            pairs += _unpaired(lefts[x:next_x], rights[y:next_y])
             pairs.append(AlignedPair(lefts[next_x], rights[next_y]))
             x, y = next_x + 1, next_y + 1
-        return pairs + [AlignedPair(box, None) for box in lefts[x:]] + [AlignedPair(None, box) for box in rights[y:]]
+        return pairs + _unpaired(lefts[x:], rights[y:])
 
-    def _traits(self, box: Box, which: int) -> _Traits:
-        """A box's keys. Where a key does not apply it is the box itself, which equals no other box's key."""
+    def _pairing_keys(self, box: Box, which: int) -> _PairingKeys:
+        """A box's keys. A key that does not apply is set to the box itself, so that it equals no other box's key."""
         side, kind = self._sides[which], (box.kind, box.phase)
         if box.kind in ("input", "output") and box.value is not None:
             value = side.graph.values[box.value]
             named = kind, side.variables.get(box.value) if box.kind == "output" else value.name
-            return _Traits(box, named, named, (kind, value.shape, value.dtype), kind, named, kind)
-        # Backward meets equal layers in the opposite order, and must still pair them as forward did.
-        if box.phase != "forward" and (paired := self._forward_pair(box, which)):
-            return _Traits(*[(kind, paired)] * len(_Traits._fields))
+            return _PairingKeys(box, named, named, (kind, value.shape, value.dtype), kind, named, kind)
+        # Backward runs through equal layers in the opposite order. They must still be paired as they were in forward.
+        if box.phase != "forward" and (paired := self._forward_counterpart(box, which)):
+            return _PairingKeys(*[(kind, paired)] * len(_PairingKeys._fields))
         operators = side.operators(box) if box.is_primitive else ()
         weights = side.weight_statistics(box) if box.kind == "module" and box.phase == "forward" else ()
         # The outermost modules are paired whatever their names and classes, and so are two optimizers' steps.
         outermost = box.kind == "module" and box.parent is not None and side.tree.module_of(box.parent) is None
         name, type_name = _name_and_type(side, box)
-        return _Traits(
+        return _PairingKeys(
             weights=(box.structure, weights) if weights else box,
             arguments=(box.structure, *(tuple(side.arguments(op).items()) for op in operators)),
             structure=box.structure,
             name_and_type=(kind, without_numbers(name) if box.kind == "module" else name, type_name),
             type=(kind, type_name),
             name=(kind, name),
-            place=kind if outermost or side.starts_phase(box) else box,
+            position=kind if outermost or side.starts_phase(box) else box,
         )
 
-    def _forward_pair(self, box: Box, which: int) -> Box | None:
+    def _forward_counterpart(self, box: Box, which: int) -> Box | None:
+        """For a box in backward or an update, the left box of the pair that its forward call is in."""
         if box.call is None:
             return None
         call, paired = self._sides[which].graph.calls[box.call], self._paired[which]
         by_call = None if call.forward_call is None else paired.get(call.forward_call)
         return by_call or (paired.get(call.module or "") if box.kind == "module" else None)
+
+
+def _unpaired(lefts: list[Box], rights: list[Box]) -> list[AlignedPair]:
+    return [AlignedPair(box, None) for box in lefts] + [AlignedPair(None, box) for box in rights]
 
 
 def _name_and_type(side: ComparedTrace, box: Box) -> tuple[str, str]:
@@ -178,7 +187,7 @@ def _name_and_type(side: ComparedTrace, box: Box) -> tuple[str, str]:
     return (f"{path}.{call.method}", call.method) if call.method else (path, call.name)
 
 
-def _unfolded(box: Box) -> list[Box]:
+def _children_without_folds(box: Box) -> list[Box]:
     found: list[Box] = []
     stack = list(reversed(box.children))
     while stack:
@@ -190,15 +199,15 @@ def _unfolded(box: Box) -> list[Box]:
     return found
 
 
-def _may_wrap(box: Box) -> bool:
+def _may_be_wrapper(box: Box) -> bool:
     return box.kind in ("call", "module") and not box.is_primitive
 
 
-def _opened(boxes: list[Box], wrappers: set[Box]) -> list[Box]:
-    return [part for box in boxes for part in (_unfolded(box) if box in wrappers else [box])]
+def _with_wrappers_opened(boxes: list[Box], wrappers: set[Box]) -> list[Box]:
+    return [part for box in boxes for part in (_children_without_folds(box) if box in wrappers else [box])]
 
 
-def _closed(pairs: list[AlignedPair], opened: set[Box]) -> list[AlignedPair]:
+def _close_useless_wrappers(pairs: list[AlignedPair], opened: set[Box]) -> list[AlignedPair]:
     """Replaces the contents of each opened wrapper in which nothing was paired with the wrapper itself."""
     useless = opened - {outer for pair in pairs if all(pair) for box in pair if box for outer in box.lineage()}
 

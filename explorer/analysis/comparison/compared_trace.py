@@ -10,7 +10,7 @@ from explorer.graph.arguments import Argument, arguments
 from explorer.graph.flow import UNINITIALISED_OPS
 from explorer.graph.model import State, Stats
 
-_PLACEMENT = frozenset({"device", "pin_memory", "non_blocking"})  # two ranks differ in these, and compute the same
+_PLACEMENT = frozenset({"device", "pin_memory", "non_blocking"})  # arguments that do not change what is computed
 _DIMENSIONS = frozenset({"dim", "dim0", "dim1", "dims"})
 
 
@@ -47,7 +47,7 @@ class ComparedTrace:
         return module if box.kind == "module" else f"{box.label} in {module}"
 
     def starts_phase(self, box: Box) -> bool:
-        """Whether it is a call of `backward` or of an optimizer's `step`."""
+        """Whether a box is a call of `backward` or of an optimizer's `step`."""
         if box.kind != "call" or box.call is None or box.phase not in ("backward", "optimizer"):
             return False
         return self.graph.calls[self.graph.calls[box.call].parent or 0].phase == "forward"
@@ -57,7 +57,7 @@ class ComparedTrace:
         return [outer for outer in box.lineage() if outer.phase != "forward" and outer.kind not in FOLDS][-1]
 
     def weight_statistics(self, box: Box) -> tuple[Stats, ...]:
-        """The statistics of the parameters that a box reads. Constant ones are left out: many layers have them."""
+        """The statistics of the parameters that a box reads. Constant parameters identify no layer, so are left out."""
         values = (self.graph.values[tensor] for op in self.operators(box) for tensor in self.graph.ops[op].inputs)
         return tuple(value.stats for value in values if value.role == "parameter" and value.stats and value.stats.std)
 
@@ -67,7 +67,7 @@ class ComparedTrace:
         return [tensor for tensor in taken if not self._made_in(box, tensor)]
 
     def inputs(self, box: Box) -> list[int]:
-        """Its operands other than parameters and buffers. In backward, only the gradients."""
+        """A box's operands other than parameters and buffers. In backward, only the gradients."""
         roles = {tensor: self.graph.values[tensor].role for tensor in self.operands(box)}
         if box.phase == "backward":
             return [tensor for tensor, role in roles.items() if role == "gradient"]
@@ -76,8 +76,8 @@ class ComparedTrace:
     def results(self, box: Box) -> list[int]:
         """What a module returned. For any other box, the tensors that it made and later code uses.
 
-        What only backward reads, such as a dropout's mask, is no result. Nor is a parameter's gradient, a buffer or
-        an optimizer's state, since those are compared by name.
+        A tensor that only backward reads, such as a dropout's mask, is left out. So are parameters' gradients, buffers
+        and an optimizer's state, which are compared by name.
         """
         graph = self.graph
         if box.phase == "forward" and box.call is not None and box.kind in ("module", "function"):
@@ -111,12 +111,14 @@ class ComparedTrace:
         return {tensor: name for name, tensor in self.graph.variables}
 
     def is_uninitialised(self, tensor: int, box: Box | None = None) -> bool:
-        """Whether its memory came from `empty`, so that a part may not have been written yet.
+        """Whether a tensor's memory came from `empty`, so that a part may not have been written yet.
 
         A single call, given as `box`, is trusted to fill what it allocates itself.
         """
         allocator = self._allocators.get(self.graph.values[tensor].storage)
-        return allocator is not None and not (box and box.is_primitive and box.holds(self.tree.of_op[allocator]))
+        if allocator is None:
+            return False
+        return not (box and box.is_primitive and box.holds(self.tree.of_op[allocator]))
 
     def _made_in(self, box: Box, tensor: int) -> bool:
         producer = self.graph.values[tensor].producer
@@ -136,6 +138,7 @@ class ComparedTrace:
 
     @cached_property
     def _allocators(self) -> dict[int | None, int]:
+        """By storage, the operator that allocated it without writing to it."""
         return {
             self.graph.values[tensor].storage: index
             for index, op in enumerate(self.graph.ops)

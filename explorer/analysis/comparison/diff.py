@@ -1,18 +1,20 @@
 """The differences between two aligned traces."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from explorer.analysis.amounts import seconds_text
 from explorer.analysis.comparison.alignment import align, is_single_call, outer_pairs, with_folds
 from explorer.analysis.comparison.compared_trace import ComparedTrace
-from explorer.analysis.comparison.divergence import Divergence
+from explorer.analysis.comparison.divergence import StatsDivergence
 from explorer.analysis.comparison.summary import BoxSummary, Summarizer, changes
 from explorer.analysis.view import View
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.wiring import user_level
 from explorer.graph.model import Phase
 from explorer.graph.view import Change, Difference, DiffStatus
+
+SideMarks = tuple[dict[str, DiffStatus], dict[str, DiffStatus]]  # for each side, by the key of a box
 
 # Timings are noisy, so a change counts only if it passes all three of these thresholds.
 _TIME_FACTOR = 2
@@ -29,6 +31,23 @@ class DiffRow(NamedTuple):
     right: BoxSummary
 
 
+def box_marks(views: Sequence[View], differences: Iterable[Difference], *, contents: bool) -> SideMarks:
+    """Marks each differing box with its change, and the boxes around it as `inside`.
+
+    With `contents`, the boxes within an added or removed box are marked as well.
+    """
+    marks: SideMarks = {}, {}
+    for difference in differences:
+        for view, key, side in zip(views, (difference.left, difference.right), marks, strict=True):
+            if key is not None:
+                box = view.tree.by_key[key]
+                marked = view.tree.inside(box) if contents and difference.change != "changed" else [box]
+                side.update((inner.key, difference.change) for inner in marked)
+                for outer in box.lineage():
+                    side.setdefault(outer.key, "inside")
+    return marks
+
+
 class Diff:
     """The differences between two views, at the level of the calls that the user wrote."""
 
@@ -38,30 +57,23 @@ class Diff:
         self._summarizers = Summarizer(self._sides[0]), Summarizer(self._sides[1])
         self._pairs = align(*self._sides)
         self._all_rows = list(self._compare())
-        self.rows = self._by_phase(_without_consequences(self._all_rows))
+        self.rows = self._join_within_phases(_without_consequences(self._all_rows))
         has_stats = all(any(value.stats for value in view.graph.values) for view in self.views)
-        self.statistics = Divergence(*self._sides, self._pairs, self._changed_in_forward(), rtol) if has_stats else None
+        self.statistics = (
+            StatsDivergence(*self._sides, self._pairs, self._changed_in_forward(), rtol) if has_stats else None
+        )
         self.divergence = self.statistics.first if self.statistics else None
 
     def pairs(self) -> list[tuple[str, str]]:
         """The keys of the boxes that correspond."""
         return [(one.key, other.key) for one, other in with_folds(self._pairs)]
 
-    def marks(self) -> tuple[dict[str, DiffStatus], ...]:
+    def marks(self) -> SideMarks:
         """For each side, how each box differs, if it does."""
-        marks: tuple[dict[str, DiffStatus], ...] = {}, {}
-        for difference, *_ in self._all_rows:
-            for view, key, side in zip(self.views, (difference.left, difference.right), marks, strict=True):
-                if key is not None:
-                    box = view.tree.by_key[key]
-                    whole = [box] if difference.change == "changed" else view.tree.inside(box)
-                    side.update((inner.key, difference.change) for inner in whole)
-                    for outer in box.lineage():
-                        side.setdefault(outer.key, "inside")
-        return marks
+        return box_marks(self.views, (row.difference for row in self._all_rows), contents=True)
 
     def places(self, difference: Difference) -> tuple[str | None, str | None]:
-        """Where each side shows a difference. The side that lacks the box shows the one before it."""
+        """Where each side shows a difference. The side that lacks the box shows the box that ran before it."""
         if difference.left and difference.right:
             return difference.left, difference.right
         last: list[str | None] = [None, None]
@@ -80,11 +92,17 @@ class Diff:
             if one and other and not is_single_call(one, other):
                 continue
             left, right = self._summarizers[0].of(one), self._summarizers[1].of(other)
-            change: Change = "added" if one is None else "removed" if other is None else "changed"
+            change: Change
+            if one and other:
+                box, side, change = other, self._sides[1], "changed"
+            elif other:
+                box, side, change = other, self._sides[1], "added"
+            else:
+                assert one
+                box, side, change = one, self._sides[0], "removed"
             note = "; ".join(self._changes(left, right)) if change == "changed" else ""
-            if (box := other or one) and (note or change != "changed"):
-                label = self._sides[other is not None].name(box)
-                yield DiffRow(Difference(change, label, _key(one), _key(other), note), box.phase, left, right)
+            if note or change != "changed":
+                yield DiffRow(Difference(change, side.name(box), _key(one), _key(other), note), box.phase, left, right)
 
     def _changed_in_forward(self) -> set[Box]:
         """The forward boxes whose computation differs. A change in saved bytes or time alone does not count."""
@@ -97,18 +115,18 @@ class Diff:
             if key is not None
         }
 
-    def _by_phase(self, rows: list[DiffRow]) -> list[DiffRow]:
-        """Joins the changes within one backward or one update, since a new optimizer changes each parameter's."""
+    def _join_within_phases(self, rows: list[DiffRow]) -> list[DiffRow]:
+        """Makes one row of the changes within a backward or an update. A new optimizer would give one per parameter."""
         groups: dict[object, list[DiffRow]] = {}
         for row in rows:
             found = row.difference
             if row.phase == "forward" or found.change != "changed" or self._time_differs(row.left, row.right):
-                groups[len(groups)] = [row]
+                groups[object()] = [row]  # a group of its own
             else:
                 groups.setdefault(self._phase_start(0, found.left), []).append(row)
-        return [self._joined(group) if len(group) > 1 else group[0] for group in groups.values()]
+        return [self._joined_row(group) if len(group) > 1 else group[0] for group in groups.values()]
 
-    def _joined(self, rows: list[DiffRow]) -> DiffRow:
+    def _joined_row(self, rows: list[DiffRow]) -> DiffRow:
         first = rows[0].difference
         one, other = self._phase_start(0, first.left), self._phase_start(1, first.right)
         note = f"{len(rows):,} calls differ, first {first.label}: {first.note}"
@@ -137,7 +155,7 @@ def _key(box: Box | None) -> str | None:
 
 
 def _without_consequences(rows: list[DiffRow]) -> list[DiffRow]:
-    """Leaves out the backward and the update of what already differs in forward."""
+    """Leaves out the backward and the update of a module that already differs in forward."""
     reported = {(row.left.module, row.right.module) for row in rows if row.phase == "forward"}
     # A changed layer may have lost or gained a parameter, and with it an update.
     reported |= {half for left, right in reported if left and right for half in ((left, None), (None, right))}

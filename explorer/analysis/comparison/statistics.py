@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from explorer.graph.model import Graph, Shape, Stats
 
-_MAX_CANDIDATES = 64  # the most that are tried for each tensor, since `unbind` can give thousands of one shape
+_MAX_CANDIDATES = (
+    64  # tensors that are tried as a match for each tensor, since `unbind` can give thousands of one shape
+)
 
 
 class TensorMatch(NamedTuple):
@@ -32,11 +34,11 @@ class StatsComparer:
         return None if ours is None or theirs is None else _difference(ours, theirs, self._rtol, scale)
 
     def agree(self, one: int, other: int) -> bool:
-        """Whether both have statistics, and those are the same."""
+        """Whether both tensors have statistics, and the statistics are the same."""
         return bool(self._left[one].stats and self._right[other].stats) and self.difference(one, other) is None
 
     def match(self, lefts: list[int], rights: list[int]) -> TensorMatch:
-        """Pairs tensors that have one shape and agree, in whatever order they come."""
+        """Pairs tensors that have the same shape and statistics, in whatever order they come."""
         candidates: dict[Shape | None, list[int]] = defaultdict(list)
         for other in rights:
             candidates[self._right[other].shape].append(other)
@@ -53,17 +55,19 @@ class StatsComparer:
         return TensorMatch(agreeing, left, [other for other in rights if other not in taken])
 
     def counterparts(self, matched: TensorMatch, *, any_shape: bool) -> list[tuple[int, int]]:
-        """Pairs what is left over by shape and kind of number. With `any_shape`, another shape will do as well."""
+        """Pairs the tensors that `match` left over, if they have the same shape and both or neither are floats.
+
+        With `any_shape`, tensors that cannot be paired in that way are paired by their order.
+        """
         if any_shape and len(matched.left) == len(matched.right) == 1:
             return [(matched.left[0], matched.right[0])]
         candidates: dict[object, list[int]] = defaultdict(list)
         for other in reversed(matched.right):
             candidates[self._right[other].shape, _is_float(self._right[other].dtype)].append(other)
-        pairs = [
-            (one, alike.pop())
-            for one in matched.left
-            if (alike := candidates[self._left[one].shape, _is_float(self._left[one].dtype)])
-        ]
+        pairs = []
+        for one in matched.left:
+            if alike := candidates[self._left[one].shape, _is_float(self._left[one].dtype)]:
+                pairs.append((one, alike.pop()))
         if any_shape and not pairs and len(matched.left) == len(matched.right):
             return list(zip(matched.left, matched.right, strict=True))
         return pairs

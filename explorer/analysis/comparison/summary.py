@@ -71,7 +71,7 @@ def changes(left: BoxSummary, right: BoxSummary) -> Iterator[str]:
     """Each property that differs, other than time, in words."""
     if left.type != right.type:
         yield f"type {left.type} to {right.type}"
-    # Outside forward, shape and dtype are those of the last operator, which may be another one.
+    # Outside forward, shape and dtype come from a box's last operator, so they count only if the operators are equal.
     if left.phase == "forward" or left.operators == right.operators:
         if left.shape != right.shape:
             yield f"shape {shape_text(left.shape)} to {shape_text(right.shape)}"
@@ -83,15 +83,19 @@ def changes(left: BoxSummary, right: BoxSummary) -> Iterator[str]:
         yield f"saved {bytes_text(left.saved_bytes)} to {bytes_text(right.saved_bytes)}"
     if left.type == right.type:
         if left.operators != right.operators:
-            yield f"operators {_listed(left.operators, right.operators)} to {_listed(right.operators, left.operators)}"
+            before = _count_and_extras(left.operators, right.operators)
+            yield f"operators {before} to {_count_and_extras(right.operators, left.operators)}"
         else:
             yield from islice(dict.fromkeys(argument_changes(left, right)), _MOST_NAMED)
 
 
 def argument_changes(left: BoxSummary, right: BoxSummary) -> Iterator[str]:
-    reported = (_SIZES if left.shape != right.shape else frozenset()) | (
-        {"dtype"} if left.dtype != right.dtype else set()
-    )
+    """Each argument that differs between two boxes with the same operators, in words."""
+    reported: set[str] = set()  # these would only repeat a change of shape or dtype
+    if left.shape != right.shape:
+        reported |= _SIZES
+    if left.dtype != right.dtype:
+        reported.add("dtype")
     for operator, ours, theirs in zip(left.operators, left.arguments, right.arguments, strict=True):
         for name in ours | theirs:
             one, other = ours.get(name, "default"), theirs.get(name, "default")  # torch leaves out default values
@@ -99,7 +103,7 @@ def argument_changes(left: BoxSummary, right: BoxSummary) -> Iterator[str]:
                 yield f"{operator}'s {name} {argument_text(one)} to {argument_text(other)}"
 
 
-def _listed(operators: tuple[str, ...], others: tuple[str, ...]) -> str:
-    """How many there are, and a few that the other side has fewer of."""
+def _count_and_extras(operators: tuple[str, ...], others: tuple[str, ...]) -> str:
+    """The number of `operators`, and the names of a few that occur less often among `others`."""
     own = list(Counter(operators) - Counter(others))
     return f"{len(operators)}" + (f" (with {', '.join(own[:_MOST_NAMED])})" if own else "")
