@@ -19,7 +19,7 @@ class Ref:
         return "·"
 
 
-class Text(str):
+class Unquoted(str):
     """An argument that is already text, and so is shown without quotes."""
 
     def __repr__(self) -> str:

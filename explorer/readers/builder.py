@@ -12,7 +12,7 @@ from explorer.graph.products import may_multiply
 from explorer.readers.arguments import Arguments, Ref, attributes, refs
 from explorer.readers.calls import ProgramCalls
 from explorer.readers.sites import NodeSites
-from explorer.readers.values import ValueTable, effects, element_count, known_sizes
+from explorer.readers.values import ValueTable, aliasing, element_count, known_sizes
 from explorer.runtime.assembly import flops
 
 
@@ -60,7 +60,7 @@ class ProgramBuilder:
         """Add an operator. `results` has the values of each return, and `schema` tells what it views and writes."""
         index, values = len(self._ops), self._values
         operands = [(key, values.current(ref.id)) for key, argument in arguments for ref in refs(argument)]
-        written, shared = effects(schema, operands)
+        written, shared = aliasing(schema, operands)
         values.write(written, index)
         made = [
             [values.add_result(value, index, shared.get(position), written) for value in result]
@@ -90,11 +90,11 @@ class ProgramBuilder:
         return [[Ref(value) for value in result] for result in made]
 
     def current(self, argument: Any) -> Any:
-        """The version of a value that a reader sees now. Anything else stays as it is."""
+        """For a `Ref`, the version of its value that the next operator would read. Other arguments are unchanged."""
         return Ref(self._values.current(argument.id)) if isinstance(argument, Ref) else argument
 
     def branch(self) -> contextlib.AbstractContextManager[list[int]]:
-        """A block whose writes the other branch does not see. Give its list to `merge` afterwards."""
+        """One branch of an `if`, whose writes the other branch does not see. Pass the list it yields to `merge`."""
         return self._values.branch()
 
     def merge(self, branches: Mapping[str, Sequence[int]]) -> None:
@@ -132,6 +132,7 @@ class ProgramBuilder:
         return encodable(graph)
 
     def _flops(self, name: str, inputs: Sequence[int], outputs: Sequence[int], arguments: Arguments) -> int | None:
+        """An operator's FLOPs, or None if they depend on a shape that is not known."""
         if not may_multiply(name):
             return 0
         shapes = [shape for index in (*inputs, *outputs[:1]) if (shape := known_sizes(self._values[index])) is not None]

@@ -29,7 +29,9 @@ class ProgramCalls:
         self._ops = ops
         self._calls = [Call("root", name, None, 0)]
         self._open = [(OpenCall(None, "root", name), 0)]
-        self._pinned = 1  # how many open calls `within` may not close
+        self._held_open = (
+            1  # how many of the open calls belong to a `box` block or the root, so `within` may not close them
+        )
 
     @property
     def innermost(self) -> int:
@@ -42,13 +44,15 @@ class ProgramCalls:
         return self._calls[self.innermost].module or ""
 
     def site(self, site: Site | None) -> int | None:
-        """The id of a site. Without one, that of the place where the innermost call was made."""
-        return self._calls[self.innermost].site if site is None else self.site_ids.setdefault(site, len(self.site_ids))
+        """The id of a site. For None, the id of the site from which the innermost call was made."""
+        if site is None:
+            return self._calls[self.innermost].site
+        return self.site_ids.setdefault(site, len(self.site_ids))
 
     def within(self, scopes: Sequence[OpenCall], sites: NodeSites) -> None:
         """Close and open calls so that the next operator is inside `scopes`, which go from the outermost in."""
-        around = {scope.key for scope, _ in self._open[: self._pinned]}
-        depth = self._pinned
+        around = {scope.key for scope, _ in self._open[: self._held_open]}
+        depth = self._held_open
         for scope in scopes:
             if scope.key in around:
                 continue
@@ -62,28 +66,31 @@ class ProgramCalls:
     def box(
         self, kind: CallKind, name: str, sites: NodeSites, module: str | None = None, method: str | None = None
     ) -> Iterator[None]:
-        """A call inside the present one, which stays open until the block ends."""
-        pinned, depth = self._pinned, len(self._open)
+        """Opens a call inside the innermost call, which stays open until the block ends."""
+        held_open, depth = self._held_open, len(self._open)
         self._push(OpenCall(object(), kind, name, module, method), sites)
-        self._pinned = depth + 1
+        self._held_open = depth + 1
         yield
-        self._pinned = pinned
+        self._held_open = held_open
         del self._open[depth:]
 
     def finish(self, values: Sequence[Value], given: Sequence[int], returned: Sequence[int]) -> tuple[Call, ...]:
-        """The calls, the root's and each module's with the values that flow into and out of it."""
-        chains = [{0}]
+        """All calls. The root and each module's call get the values that flow into and out of them."""
+        enclosing = [{0}]  # for each call, itself and the calls around it
         for index, call in enumerate(self._calls[1:], 1):
-            chains.append(chains[call.parent or 0] | {index})
-        into: list[dict[int, None]] = [{} for _ in self._calls]
+            enclosing.append(enclosing[call.parent or 0] | {index})
+        into: list[dict[int, None]] = [{} for _ in self._calls]  # dicts serve as ordered sets
         out_of: list[dict[int, None]] = [{} for _ in self._calls]
         for reader, read in [*((op.call, op.inputs) for op in self._ops), (0, returned)]:
             for index in read:
                 value = values[index]
-                if value.role in ("input", "activation") and (value.dtype or value.type in (None, "Tensor")):
+                may_be_tensor = value.dtype or value.type in (None, "Tensor")
+                if value.role in ("input", "activation") and may_be_tensor:
                     producer = 0 if value.producer is None else self._ops[value.producer].call
-                    for crossed in chains[reader] ^ chains[producer]:
-                        (into if crossed in chains[reader] else out_of)[crossed][index] = None
+                    for entered in enclosing[reader] - enclosing[producer]:
+                        into[entered][index] = None
+                    for left in enclosing[producer] - enclosing[reader]:
+                        out_of[left][index] = None
         calls = [replace(self._calls[0], inputs=tuple(given), outputs=tuple(returned)), *self._calls[1:]]
         for index, call in enumerate(calls):
             if call.kind == "module":

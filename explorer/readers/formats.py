@@ -18,9 +18,9 @@ _USE_WEIGHTS = "It holds no graph. Load it into your model, then use explorer.Mo
 
 
 def identify(path: Path) -> FileFormat:
-    """The format of a file that holds a graph. For any other, raise an error that says what it is."""
+    """The format of a file that holds a graph. For any other file, raise an error that says what the file is."""
     head = _head(path)
-    if head.startswith(b"PK"):
+    if head.startswith(b"PK"):  # a zip archive
         try:
             with zipfile.ZipFile(path) as archive:
                 return _identify_archive(path, archive)
@@ -28,13 +28,16 @@ def identify(path: Path) -> FileFormat:
             raise
         except ZIP_ERRORS as error:
             raise damaged(path, error) from error
-    if head[4:9] == b"\0\0\0\0{":
+    if head[4:9] == b"\0\0\0\0{":  # the 64-bit length of a JSON header, then the header
         raise ExplorerValueError(f"{path} is a state dict in the safetensors format. {_USE_WEIGHTS}")
-    if head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5"):
-        raise _pickle(path, head)
-    if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b""):
+    if head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5"):  # pickle's PROTO opcode, and a version
+        raise _pickle_error(path, head)
+    if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] in (b"{", b""):  # JSON, after any byte order mark
         return "trace"
-    if head[:1] == b"\x08" and head[2:3] in (b"\x12", b"\x3a"):
+    if head[:1] == b"\x08" and head[2:3] in (
+        b"\x12",
+        b"\x3a",
+    ):  # protobuf: `ir_version`, then the producer or the graph
         raise ExplorerValueError(f"{path} looks like an ONNX model, which Netron can show. {_OPENS}")
     raise ExplorerValueError(f"{path} is in no format that holds a graph. {_OPENS}")
 
@@ -93,13 +96,13 @@ def _identify_archive(path: Path, archive: zipfile.ZipFile) -> FileFormat:
         return "torchscript"
     if "data.pkl" in inside:
         with archive.open(inside["data.pkl"]) as file:
-            raise _pickle(path, file.read(_HEAD))
+            raise _pickle_error(path, file.read(_HEAD))
     if "archive_format" in inside:
         raise ExplorerValueError(f"{path} is a .pt2 package without a graph. Save the program with torch.export.save.")
     raise ExplorerValueError(f"{path} is a zip archive that torch did not write. {_OPENS}")
 
 
-def _pickle(path: Path, head: bytes) -> ExplorerValueError:
+def _pickle_error(path: Path, head: bytes) -> ExplorerValueError:
     if b"_parameters" in head and (b"_forward_hooks" in head or b"_buffers" in head):
         return ExplorerValueError(
             f"{path} is a pickled model. It holds no graph, and loading it would run its code. If you trust it, use "

@@ -10,11 +10,14 @@ from torch import Tensor, fx, nn
 
 from explorer.graph.model import Graph, Value
 from explorer.readers import nodes, state
-from explorer.readers.arguments import Ref, Text, named
+from explorer.readers.arguments import Ref, Unquoted, named
 from explorer.readers.builder import ProgramBuilder
 from explorer.readers.values import non_tensor
 from explorer.runtime._torch.functions import FUNCTIONAL_MODULES
 from explorer.runtime._torch.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from explorer.runtime.models.members import StateKind
+
+_STATE_ROLES: dict[str, StateKind] = {"PARAMETER": "parameter", "BUFFER": "buffer"}  # by the name of an `InputKind`
 
 
 def read_module(module: fx.GraphModule) -> Graph:
@@ -22,24 +25,24 @@ def read_module(module: fx.GraphModule) -> Graph:
     builder = ProgramBuilder(type(module).__name__, "fx")
     captured = state.add_all(builder, module)
     placeholders = module.graph.find_nodes(op="placeholder")
-    inputs = [builder.capture(_value(_example(node), node.name, True), node.name, "input") for node in placeholders]
-    return builder.finish(inputs, _read(builder, captured, module, inputs))
+    inputs = [builder.capture(_placeholder_value(node), node.name, "input") for node in placeholders]
+    return builder.finish(inputs, _add_graph(builder, captured, module, inputs))
 
 
 def read_program(program: torch.export.ExportedProgram) -> Graph:
     """The graph of an ExportedProgram, in which parameters and buffers are the first inputs."""
-    stacks = (node.meta.get("nn_module_stack", {}).values() for node in program.graph.nodes)
-    root = next((_qualified(kind) for stack in stacks for path, kind in stack if not path), "program")
-    builder = ProgramBuilder(root.rpartition(".")[2], "export")
+    builder = ProgramBuilder(nodes.root_name(each for node in program.graph.nodes for each in _modules(node)), "export")
     tensors = {**program.state_dict, **program.constants}
     specs = program.graph_signature.input_specs
-    lifted = [
-        (spec.target or "", spec.kind.name.lower()) for spec in specs if spec.kind.name in ("PARAMETER", "BUFFER")
-    ]
-    captured = state.add(builder, [(name, role, tensors[name]) for name, role in lifted])
-    inputs, given = [], []
+    lifted = (
+        state.NamedTensor(spec.target, _STATE_ROLES[spec.kind.name], tensors[spec.target])
+        for spec in specs
+        if spec.target and spec.kind.name in _STATE_ROLES
+    )
+    captured = state.add(builder, lifted)
+    inputs, given = [], []  # all placeholders, and those that the user passes
     for spec, node in zip(specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        value = _value(_example(node), node.name, True)
+        value = _placeholder_value(node)
         if spec.target in captured:
             inputs.append(captured[spec.target])
         elif spec.kind.name != "USER_INPUT":
@@ -49,15 +52,18 @@ def read_program(program: torch.export.ExportedProgram) -> Graph:
         else:
             given.append(builder.capture(value, node.name, "input"))
             inputs.append(given[-1])
-    outputs = zip(program.graph_signature.output_specs, _read(builder, {}, program.graph_module, inputs), strict=True)
+    outputs = zip(
+        program.graph_signature.output_specs, _add_graph(builder, {}, program.graph_module, inputs), strict=True
+    )
     return builder.finish(
         given, [output for spec, output in outputs if spec.kind.name in ("USER_OUTPUT", "LOSS_OUTPUT")]
     )
 
 
-def _read(
+def _add_graph(
     builder: ProgramBuilder, captured: dict[str, Ref], module: fx.GraphModule, inputs: Sequence[Any]
 ) -> list[Any]:
+    """Adds the nodes of a module's graph, and gives its outputs. `captured` has the tensor attributes by path."""
     made = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in module.graph.nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), made.__getitem__)
@@ -68,7 +74,7 @@ def _read(
         elif node.target is operator.getitem and isinstance(args[0], list) and isinstance(args[1], int | slice):
             made[node] = args[0][args[1]]
         elif node.op != "placeholder":
-            made[node] = _add(builder, captured, module, node, args, kwargs)
+            made[node] = _add_node(builder, captured, module, node, args, kwargs)
     return []
 
 
@@ -76,17 +82,17 @@ def _attribute(builder: ProgramBuilder, captured: dict[str, Ref], module: nn.Mod
     found = operator.attrgetter(path)(module)
     if isinstance(found, fx.GraphModule):
         arity = len(found.graph.find_nodes(op="placeholder"))
-        return nodes.Subgraph(path, arity, partial(_read, builder, {}, found))
+        return nodes.Subgraph(path, arity, partial(_add_graph, builder, {}, found))
     if path not in captured and isinstance(found, Tensor):
         captured[path] = builder.capture(state.describe(found), path, "constant")
-    return captured.get(path, Text(path))
+    return captured.get(path, Unquoted(path))
 
 
-def _add(
+def _add_node(
     builder: ProgramBuilder, captured: dict[str, Ref], root: nn.Module, node: fx.Node, args: Any, kwargs: Any
 ) -> Any:
-    modules = [(key, path, _qualified(kind)) for key, (path, kind) in node.meta.get("nn_module_stack", {}).items()]
-    name = _name(node)
+    """Adds a node that computes something, and gives its value, or a list of them if it returns several."""
+    modules, name = _modules(node), _operator_name(node)
     schema = nodes.schema(name)
     arguments = named([argument.name for argument in schema.arguments] if schema else [], args)
     arguments += kwargs.items()
@@ -96,13 +102,14 @@ def _add(
         name = f"nn.{type(leaf).__name__}"
         own = [key for key, _ in (*leaf.named_parameters(), *leaf.named_buffers())]
         arguments += [(key, captured[f"{path}.{key}"]) for key in own if f"{path}.{key}" in captured]
-        if not modules or modules[-1][1] != path:
-            modules.append((node.name, path, _qualified(type(leaf))))
+        if not modules or modules[-1].path != path:
+            modules.append(nodes.ModuleStackEntry(node.name, path, _qualified(type(leaf))))
     example = _example(node)
+    # `ShapeProp` describes one tensor by a named tuple, which has a `shape`.
     several = isinstance(example, list | tuple) and not hasattr(example, "shape") and type(example) is not torch.Size
     if several:
-        taken = {user.args[1]: user.name for user in node.users if _is_item(user)}
-        values = [_value(item, taken.get(at, f"{node.name}[{at}]")) for at, item in enumerate(example)]
+        item_names = {user.args[1]: user.name for user in node.users if _is_item(user)}
+        values = [_value(item, item_names.get(at, f"{node.name}[{at}]")) for at, item in enumerate(example)]
         results = [values] if schema and len(schema.returns) == 1 else [[value] for value in values]
     else:
         results = [] if schema and not schema.returns else [[_value(example, node.name)]]
@@ -113,11 +120,16 @@ def _add(
     return made if several else next(iter(made), None)
 
 
+def _modules(node: fx.Node) -> list[nodes.ModuleStackEntry]:
+    stack = node.meta.get("nn_module_stack", {})
+    return [nodes.ModuleStackEntry(key, path, _qualified(kind)) for key, (path, kind) in stack.items()]
+
+
 def _is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem and isinstance(node.args[1], int)
 
 
-def _name(node: fx.Node) -> str:
+def _operator_name(node: fx.Node) -> str:
     target = node.target
     if isinstance(target, OpOverload | OpOverloadPacket):
         return str(target)
@@ -138,7 +150,11 @@ def _example(node: fx.Node) -> Any:
     return next((node.meta[key] for key in ("val", "example_value", "tensor_meta") if key in node.meta), None)
 
 
-def _value(example: Any, name: str, is_input: bool = False) -> Value:
+def _placeholder_value(node: fx.Node) -> Value:
+    return _value(_example(node), node.name, is_input=True)
+
+
+def _value(example: Any, name: str, *, is_input: bool = False) -> Value:
     if not hasattr(example, "shape"):
         return non_tensor(None if example is None else type(example).__name__, name)
     shape = tuple(size if isinstance(size, int) else str(size) for size in example.shape)

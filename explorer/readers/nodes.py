@@ -36,29 +36,37 @@ class Subgraph:
         return self.name
 
 
+class ModuleStackEntry(NamedTuple):
+    """One module call in a node's `nn_module_stack`."""
+
+    key: str  # differs between two calls of one module
+    path: str
+    type: str  # the class's qualified name
+
+
 class ProgramNode(NamedTuple):
     """A node that computes something."""
 
     op: str
     arguments: Arguments
     results: list[list[Value]]
-    modules: Iterable[tuple[str, str, str]]  # the key, path and qualified class of each module call around it
+    modules: Iterable[ModuleStackEntry]  # outermost first
     stack_trace: str
     torch_fn: Sequence[str]  # a key for the call that the user wrote, and its qualified name; may be empty
 
 
 def add(builder: ProgramBuilder, node: ProgramNode) -> list[list[Any]]:
-    """Add a node inside its module calls. Gives what stands for each of `node.results`."""
+    """Add a node inside its module calls, and give the values for each of `node.results`."""
     sites = from_stack_trace(node.stack_trace)
-    modules = [(key, path, kind) for key, path, kind in node.modules if path and path != _NO_MODULE]
-    scopes = [OpenCall(key, "module", kind.rpartition(".")[2], path) for key, path, kind in modules]
+    modules = [module for module in node.modules if module.path and module.path != _NO_MODULE]
+    scopes = [OpenCall(module.key, "module", module.type.rpartition(".")[2], module.path) for module in modules]
     graphs = [argument for _, argument in node.arguments if isinstance(argument, Subgraph)]
     if not graphs or (node.op not in _CONTROL_FLOW and node.op not in _WRAPPERS):
-        if not (modules and modules[-1][2].startswith("torch.nn.modules.")):
-            scopes.append(_written_call(node))
-        builder.calls.within(scopes, sites)
+        is_in_torch_layer = modules and modules[-1].type.startswith("torch.nn.modules.")
+        builder.calls.within(scopes if is_in_torch_layer else [*scopes, _written_call(node)], sites)
         return builder.op(node.op, node.arguments, node.results, sites, schema(node.op))
     builder.calls.within(scopes, sites)
+    # A higher-order operator takes any condition, then its subgraphs, then their operands.
     first = next(at for at, (_, argument) in enumerate(node.arguments) if isinstance(argument, Subgraph))
     operands = [
         item
@@ -75,6 +83,11 @@ def add(builder: ProgramBuilder, node: ProgramNode) -> list[list[Any]]:
                 arguments.append((part, graph.read(operands[: graph.arity])))
         with builder.calls.box("call", "result", sites):
             return builder.op(node.op, arguments, node.results, sites)
+
+
+def root_name(modules: Iterable[ModuleStackEntry]) -> str:
+    """The class of an exported program's outermost module, which is the entry with an empty path."""
+    return next((module.type.rpartition(".")[2] for module in modules if not module.path), "program")
 
 
 def _written_call(node: ProgramNode) -> OpenCall:

@@ -10,7 +10,7 @@ from explorer.runtime._torch import script
 def read(obj: object) -> Graph | None:
     """The graph of an ExportedProgram, an fx GraphModule or a TorchScript function. None for anything else.
 
-    A TorchScript module is a live model with several methods, so it is `Model.graph` that reads one.
+    A TorchScript module is a live model with several methods, so `Model.graph` reads it instead.
     """
     if isinstance(obj, torch.export.ExportedProgram):
         return fx.read_program(obj)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from explorer.graph.model import Dim, Graph, Role, Value
 from explorer.readers import nodes
-from explorer.readers.arguments import Ref, Text
+from explorer.readers.arguments import Ref, Unquoted
 from explorer.readers.builder import ProgramBuilder
 from explorer.readers.values import non_tensor
 
@@ -34,27 +34,28 @@ _MODULE_CALL = re.compile(r"([^,;]*),([^,;]*),([^;]*)")
 
 
 def read(program: Json, files: dict[str, str]) -> Graph:
-    """The graph of a serialised ExportedProgram. `files` has the file of each weight, which tied ones share."""
+    """The graph of a serialised ExportedProgram. `files` maps each weight to its file; tied weights share one."""
     graph, signature = program["graph_module"]["graph"], program["graph_module"]["signature"]
-    root = next((kind for node in graph["nodes"] for _, path, kind in _modules(node) if not path), "program")
-    builder = ProgramBuilder(root.rpartition(".")[2], "export")
+    builder = ProgramBuilder(nodes.root_name(each for node in graph["nodes"] for each in _modules(node)), "export")
     specs = [_union_member(spec) for spec in signature["input_specs"]]
-    inputs: list[Any] = _states(builder, graph, specs, files)
+    inputs: list[Any] = _add_states(builder, graph, specs, files)
     for at, ((kind, spec), argument) in enumerate(zip(specs, graph["inputs"], strict=True)):
-        for name in _names(argument) if inputs[at] is None else ():
+        if inputs[at] is not None:
+            continue
+        for name in _value_names(argument):
             role: Role = "input" if kind == "user_input" else "constant"
-            inputs[at] = builder.capture(_value(graph, name, True), spec.get(f"{kind}_name", name), role)
+            inputs[at] = builder.capture(_value(graph, name, is_input=True), spec.get(f"{kind}_name", name), role)
     given = [ref for ref, (kind, _) in zip(inputs, specs, strict=True) if kind == "user_input"]
-    outputs = zip(signature["output_specs"], _read(builder, graph, inputs), strict=True)
+    outputs = zip(signature["output_specs"], _add_graph(builder, graph, inputs), strict=True)
     return builder.finish(
         given, [out for spec, out in outputs if _union_member(spec)[0] in ("user_output", "loss_output")]
     )
 
 
-def _states(
+def _add_states(
     builder: ProgramBuilder, graph: Json, specs: list[tuple[str, Any]], files: dict[str, str]
 ) -> list[Ref | None]:
-    """Add the parameters and buffers. Gives the value of each input that is one."""
+    """Add the parameters and buffers. Gives a `Ref` for each such input, and None for the others."""
     tied: dict[object, list[int]] = {}
     for at, (kind, spec) in enumerate(specs):
         if kind in ("parameter", "buffer"):
@@ -64,19 +65,23 @@ def _states(
     found: dict[int, Ref] = {}
     for positions in tied.values():
         kind, spec = specs[positions[0]]
-        value, names = _value(graph, spec["arg"]["name"], True), [specs[at][1][f"{kind}_name"] for at in positions]
+        value = _value(graph, spec["arg"]["name"], is_input=True)
+        names = [specs[at][1][f"{kind}_name"] for at in positions]
         found |= dict.fromkeys(positions, builder.state(value, names, "buffer" if kind == "buffer" else "parameter"))
     return [found.get(at) for at in range(len(specs))]
 
 
-def _read(builder: ProgramBuilder, graph: Json, inputs: Sequence[Any]) -> list[Any]:
-    made = {name: item for argument, item in zip(graph["inputs"], inputs, strict=True) for name in _names(argument)}
+def _add_graph(builder: ProgramBuilder, graph: Json, inputs: Sequence[Any]) -> list[Any]:
+    """Adds a graph's nodes, and gives its outputs."""
+    made = {
+        name: item for argument, item in zip(graph["inputs"], inputs, strict=True) for name in _value_names(argument)
+    }
 
     def subgraph(body: Json) -> nodes.Subgraph:
-        return nodes.Subgraph(body["name"], len(body["graph"]["inputs"]), partial(_read, builder, body["graph"]))
+        return nodes.Subgraph(body["name"], len(body["graph"]["inputs"]), partial(_add_graph, builder, body["graph"]))
 
     for node in graph["nodes"]:
-        names = [found for output in node["outputs"] if (found := _names(output))]
+        names = [found for output in node["outputs"] if (found := _value_names(output))]
         arguments = [
             (given["name"] or f"arg{at}", _argument(given["arg"], made.__getitem__, subgraph))
             for at, given in enumerate(node["inputs"])
@@ -94,17 +99,18 @@ def _read(builder: ProgramBuilder, graph: Json, inputs: Sequence[Any]) -> list[A
     return [_argument(output, made.__getitem__, subgraph) for output in graph["outputs"]]
 
 
-def _modules(node: Json) -> list[tuple[str, str, str]]:
+def _modules(node: Json) -> list[nodes.ModuleStackEntry]:
     calls = node["metadata"].get("nn_module_stack", "").split(";")
-    return [(found[1], found[2], found[3]) for call in calls if (found := _MODULE_CALL.fullmatch(call))]
+    return [nodes.ModuleStackEntry(*found.groups()) for call in calls if (found := _MODULE_CALL.fullmatch(call))]
 
 
 def _union_member(union: Json) -> tuple[str, Any]:
+    """The tag and content of a union, which the format writes as an object with a single key."""
     (member,) = union.items()
     return member
 
 
-def _names(argument: Json) -> list[str]:
+def _value_names(argument: Json) -> list[str]:
     names: list[str] = []
     _argument(argument, names.append, lambda _: None)
     return names
@@ -133,14 +139,14 @@ _CONSTANTS: dict[str, Callable[[Any], Any]] = {
     "as_none": lambda _: None,
     "as_float": float,  # Infinity and NaN are strings.
     "as_complex": lambda number: complex(float(number["real"]), float(number["imag"])),
-    "as_device": lambda device: Text(_device(device)),
-    "as_scalar_type": lambda number: Text(f"torch.{DTYPES.get(number, number)}"),
-    "as_layout": lambda number: Text(f"torch.{LAYOUTS.get(number, number)}"),
-    "as_memory_format": lambda number: Text(f"torch.{_MEMORY_FORMATS.get(number, number)}"),
+    "as_device": lambda device: Unquoted(_device(device)),
+    "as_scalar_type": lambda number: Unquoted(f"torch.{DTYPES.get(number, number)}"),
+    "as_layout": lambda number: Unquoted(f"torch.{LAYOUTS.get(number, number)}"),
+    "as_memory_format": lambda number: Unquoted(f"torch.{_MEMORY_FORMATS.get(number, number)}"),
 }
 
 
-def _value(graph: Json, name: str, is_input: bool = False) -> Value:
+def _value(graph: Json, name: str, *, is_input: bool = False) -> Value:
     meta = graph["tensor_values"].get(name)
     if meta is None:
         return non_tensor(next((kind for key, kind in _SYMBOLS.items() if name in graph.get(key, ())), None), name)
@@ -158,7 +164,7 @@ def _size(size: Json) -> Dim:
 def _formula(text: str) -> Dim:
     """A size from sympy's `srepr`, such as `Mul(Integer(2), Symbol('s0'))`. sympy's own parser would evaluate it."""
     try:
-        formula = _infix(ast.parse(text, mode="eval").body, True) if len(text) < 2000 else None
+        formula = _infix(ast.parse(text, mode="eval").body, outermost=True) if len(text) < 2000 else None
     except (SyntaxError, ValueError, IndexError, MemoryError):
         return None
     return int(formula) if formula and formula.isdecimal() else formula

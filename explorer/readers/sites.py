@@ -19,20 +19,23 @@ class NodeSites(NamedTuple):
 
 def from_stack_trace(text: str) -> NodeSites:
     """Read Python's traceback format, in which the innermost frame is last."""
-    return _choose(_PYTHON_FRAME.findall(text)[::-1])
+    return _sites_among(_PYTHON_FRAME.findall(text)[::-1])
 
 
 def from_source_range(text: str) -> NodeSites:
     """Read what TorchScript keeps: an underlined excerpt if it was compiled, a stack if it was traced."""
     compiled = _PYTHON_FRAME.match(text)
     if compiled is None:
-        return _choose([(file, line, "") for file, line in _TRACED_FRAME.findall(text.partition("Serialized  ")[0])])
+        return _sites_among(
+            [(file, line, "") for file, line in _TRACED_FRAME.findall(text.partition("Serialized  ")[0])]
+        )
     lines = text.splitlines()
     underlined = next((lines[at] for at, line in enumerate(lines[1:]) if line.lstrip().startswith("~")), "")
-    return _choose([(compiled[1], compiled[2], underlined)])
+    return _sites_among([(compiled[1], compiled[2], underlined)])
 
 
-def _choose(frames: list[tuple[str, str, str]]) -> NodeSites:
+def _sites_among(frames: list[tuple[str, str, str]]) -> NodeSites:
+    """`frames` are each a file, a line number and the line's text, innermost first."""
     innermost = None
     for file, line, text in frames:
         *installed, inside = _LIBRARY.split(file.replace("\\", "/"))

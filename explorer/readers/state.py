@@ -1,7 +1,7 @@
 """The parameters and buffers of a program that is in memory."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -11,6 +11,14 @@ from explorer.readers.arguments import Ref
 from explorer.readers.builder import ProgramBuilder
 from explorer.runtime.core.sizes import memory_key, nbytes
 from explorer.runtime.models import members
+
+
+class NamedTensor(NamedTuple):
+    """A parameter or a buffer under one of its names."""
+
+    name: str
+    role: members.StateKind
+    tensor: Tensor
 
 
 def describe(tensor: Tensor) -> Value:
@@ -25,16 +33,18 @@ def describe(tensor: Tensor) -> Value:
     )
 
 
-def add(builder: ProgramBuilder, tensors: Iterable[tuple[str, Any, Any]]) -> dict[str, Ref]:
-    """Add each distinct one of these `(name, role, tensor)`. Gives their values under all their names."""
-    distinct: dict[int, tuple[Tensor, Any, list[str]]] = {}
-    for name, role, tensor in tensors:
-        distinct.setdefault(id(tensor), (tensor, role, []))[2].append(name)
+def add(builder: ProgramBuilder, tensors: Iterable[NamedTensor]) -> dict[str, Ref]:
+    """Add each distinct tensor once, and give its value under each of its names."""
+    tied: dict[int, list[NamedTensor]] = {}
+    for each in tensors:
+        tied.setdefault(id(each.tensor), []).append(each)
     refs = {}
-    first: dict[object, str] = {}
-    for tensor, role, names in distinct.values():
-        original = first.setdefault((role, memory_key(tensor)), names[0])
-        ref = builder.state(describe(tensor), names, role, None if original == names[0] else original)
+    first_names: dict[object, str] = {}  # of the distinct tensors that lie over the same memory
+    for group in tied.values():
+        name, role, tensor = group[0]
+        names = [each.name for each in group]
+        original = first_names.setdefault((role, memory_key(tensor)), name)
+        ref = builder.state(describe(tensor), names, role, alias_of=None if original == name else original)
         refs.update(dict.fromkeys(names, ref))
     return refs
 
@@ -42,4 +52,4 @@ def add(builder: ProgramBuilder, tensors: Iterable[tuple[str, Any, Any]]) -> dic
 def add_all(builder: ProgramBuilder, module: nn.Module) -> dict[str, Ref]:
     """Add all of a module's parameters and buffers."""
     entries = ((kind, entry) for kind in members.STATE_KINDS for entry in members.state(module, kind))
-    return add(builder, [(name, kind, entry.tensor) for kind, entry in entries for name in entry.names])
+    return add(builder, [NamedTensor(name, kind, entry.tensor) for kind, entry in entries for name in entry.names])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from explorer.graph.model import Graph, Value
 from explorer.readers import state
-from explorer.readers.arguments import Arguments, Ref, Text, named, refs
+from explorer.readers.arguments import Arguments, Ref, Unquoted, named, refs
 from explorer.readers.builder import ProgramBuilder
 from explorer.readers.sites import NodeSites, from_source_range
 from explorer.readers.values import non_tensor
@@ -27,9 +27,9 @@ def read(program: Any, method: str = "forward") -> Graph:
     graph = script.flatten(program, method)
     parameters = list(graph.inputs())
     if script.is_function(program):
-        reader = _Reader(ProgramBuilder(program.name, "torchscript"))
+        reader = _ScriptReader(ProgramBuilder(program.name, "torchscript"))
     else:
-        reader = _Reader(ProgramBuilder(script.type_name(program), "torchscript"))
+        reader = _ScriptReader(ProgramBuilder(script.type_name(program), "torchscript"))
         reader.add_self(program, parameters.pop(0))
     inputs = [
         reader.builder.capture(_value(given), given.debugName().partition(".")[0], "input") for given in parameters
@@ -38,44 +38,46 @@ def read(program: Any, method: str = "forward") -> Graph:
     return reader.builder.finish(inputs, reader.block(graph))
 
 
-class _Reader:
+class _ScriptReader:
     """Adds nodes in order, and maps each TorchScript value to a Ref or a constant."""
 
     def __init__(self, builder: ProgramBuilder) -> None:
         self.builder = builder
-        self._made: dict[int, Any] = {}  # a Ref or a constant, by value id
-        self._members: dict[str, Any] = {}  # likewise, by name
-        self._assigned: dict[str, list[Any]] = {}  # what the code has set members to; a list, since branches differ
-        self._modules: dict[int, tuple[str, Any]] = {}
+        self._made: dict[int, Any] = {}  # a Ref or a constant, by the TorchScript value's id
+        self._members: dict[str, Any] = {}  # the Ref of each of the module's tensors, by its qualified name
+        # What the code has assigned to each member. There are several possibilities after an `if`.
+        self._assigned: dict[str, list[Any]] = {}
+        self._modules: dict[int, tuple[str, Any]] = {}  # a submodule's path and object, by the TorchScript value's id
 
     def add_self(self, module: nn.Module, value: Any) -> None:
         """Add the tensors of the module that `value`, a method's `self`, stands for."""
         self._members = state.add_all(self.builder, module)
         self._modules[value.unique()] = ("", module)
-        self.bind([value], [Text("self")])
+        self.bind([value], [Unquoted("self")])
 
     def bind(self, values: Any, arguments: list[Any]) -> None:
         self._made.update(zip((value.unique() for value in values), arguments, strict=True))
 
     def block(self, block: Any) -> list[Any]:
         """Add the nodes of a graph, a branch or a loop's body. Gives its outputs."""
-        self._until_leave(iter(list(block.nodes())))
+        self._add_until_leave(iter(list(block.nodes())))
         return self._resolve(block.outputs())
 
     def _resolve(self, values: Any) -> list[Any]:
         return [self._made[value.unique()] for value in values]
 
-    def _until_leave(self, nodes: Iterator[Any]) -> None:
+    def _add_until_leave(self, nodes: Iterator[Any]) -> None:
+        """`script.flatten` inlines each method call between an ENTER and a LEAVE marker. Adds one call's nodes."""
         for node in nodes:
             if node.kind() == script.LEAVE:
                 return
             if node.kind() == script.ENTER:
-                with self._called(node):
-                    self._until_leave(nodes)
-            elif not self._fold(node):
-                self._operator(node, from_source_range(node.sourceRange()))
+                with self._call_box(node):
+                    self._add_until_leave(nodes)
+            elif not self._bind_without_operator(node):
+                self._add_operator(node, from_source_range(node.sourceRange()))
 
-    def _called(self, marker: Any) -> contextlib.AbstractContextManager[None]:
+    def _call_box(self, marker: Any) -> contextlib.AbstractContextManager[None]:
         sites, path, method = from_source_range(marker.sourceRange()), marker.s("path"), marker.s("method")
         if path == self.builder.calls.module:
             return self.builder.calls.box("call", method, sites)
@@ -83,7 +85,7 @@ class _Reader:
         other = None if method.rstrip("0123456789") == "forward" else method
         return self.builder.calls.box("module", marker.s("type"), sites, path, other)
 
-    def _fold(self, node: Any) -> bool:
+    def _bind_without_operator(self, node: Any) -> bool:
         """Bind a constant or a look-up of a module's member without adding an operator. False for other nodes."""
         kind = node.kind()
         if kind == "prim::Constant":
@@ -100,58 +102,61 @@ class _Reader:
         return True
 
     def _is_constant_list(self, node: Any) -> bool:
-        filled_later = any(_writes(use.user) for use in node.output().uses())
+        filled_later = any(_is_mutating(use.user) for use in node.output().uses())
         return node.inputsSize() > 0 and not any(refs(self._resolve(node.inputs()))) and not filled_later
 
     def _constant(self, value: Any) -> Any:
-        constant: Any = Text(value.type())
+        constant: Any = Unquoted(value.type())
         with contextlib.suppress(RuntimeError):  # Functions and objects have no Python value.
             constant = value.toIValue()
-        return self._captured(constant, f"%{value.debugName()}")
+        return self._as_argument(constant, f"%{value.debugName()}")
 
-    def _captured(self, constant: Any, name: str) -> Any:
+    def _as_argument(self, constant: Any, name: str) -> Any:
+        """A Python value as an operator's argument. Each tensor in it becomes a capture."""
         if isinstance(constant, Tensor):
             if name not in self._members:
                 self._members[name] = self.builder.capture(state.describe(constant), name, "constant")
             return self._members[name]
         if isinstance(constant, list | tuple):
-            return [self._captured(item, f"{name}[{at}]") for at, item in enumerate(constant)]
+            return [self._as_argument(item, f"{name}[{at}]") for at, item in enumerate(constant)]
         plain = isinstance(constant, int | float | complex | str | torch.device | None)
-        return constant if plain else Text(name)
+        return constant if plain else Unquoted(name)
 
     def _member(self, node: Any) -> Any:
-        """What a module's member is now. After a branch that may have set it, a list of all that it may be."""
+        """The value of a `prim::GetAttr`. After a branch that may have assigned it, a list of the possible values."""
         qualified = members.join(self._modules[node.input().unique()][0], node.s("name"))
-        options = [self._stored(node) if each is _UNSET else each for each in self._assigned.get(qualified, [_UNSET])]
+        options = [
+            self._initial_member(node) if each is _UNSET else each for each in self._assigned.get(qualified, [_UNSET])
+        ]
         return options[0] if len(options) == 1 else options
 
-    def _stored(self, node: Any) -> Any:
+    def _initial_member(self, node: Any) -> Any:
         (path, module), name = self._modules[node.input().unique()], node.s("name")
         qualified = members.join(path, name)
         if name in (children := registered(module, "module")):
             self._modules[node.output().unique()] = qualified, children[name]
-            return Text(qualified)
+            return Unquoted(qualified)
         if qualified in self._members:
             return self._members[qualified]
         value = script.attributes(module).get(name)
         # An LSTM reads its weights from a list, in which they are the same tensors.
         own = {id(tensor): key for key, tensor in registered(module, "parameter").items()}
         if isinstance(value, list) and value and all(id(item) in own for item in value):
-            return [self._captured(item, members.join(path, own[id(item)])) for item in value]
+            return [self._as_argument(item, members.join(path, own[id(item)])) for item in value]
         if quantization.is_packed(value):
             owner = quantization.owner_path(path)
             return [self._members[members.join(owner, key)] for key, _ in members.packed_weights(module)]
-        return self._captured(value, qualified)
+        return self._as_argument(value, qualified)
 
-    def _operator(self, node: Any, sites: NodeSites) -> None:
+    def _add_operator(self, node: Any, sites: NodeSites) -> None:
         kind, schema = node.kind().replace("::", "."), _schema(node)
         names = [argument.name for argument in schema.arguments] if schema else _CONTROL_ARGUMENTS.get(kind, [])
         arguments = named(names, self._resolve(node.inputs()))
         arguments += [(key, node.s(key)) for key in node.attributeNames() if node.kindOf(key) == "s"]
         if kind == "prim.If":
-            made = self._branches(node, arguments, sites)
+            made = self._add_branches(node, arguments, sites)
         elif any(True for _ in node.blocks()):
-            made = self._body(node, kind, arguments, sites)
+            made = self._add_body(node, kind, arguments, sites)
         else:
             name = f"{kind}.{schema.overload_name or 'default'}" if schema else kind
             # An operator inside one of torch's own layers has no source line, and gets no box of its own.
@@ -159,21 +164,21 @@ class _Reader:
             made = self._add(call, name, arguments, node.outputs(), sites, schema)
         self.bind(node.outputs(), made)
 
-    def _branches(self, node: Any, arguments: Arguments, sites: NodeSites) -> list[Ref]:
+    def _add_branches(self, node: Any, arguments: Arguments, sites: NodeSites) -> list[Ref]:
         with self.builder.calls.box("if", "If", sites):
             before, written, assigned = self._assigned, {}, {}
             for part, block in zip(("then", "else"), node.blocks(), strict=True):
                 self._assigned = dict(before)
-                box = self._inside(part if any(True for _ in block.nodes()) else None, sites)
+                box = self._optional_box(part if any(True for _ in block.nodes()) else None, sites)
                 with box, self.builder.branch() as written[part]:
                     arguments.append((part, list(map(self.builder.current, self.block(block)))))
                 assigned[part] = self._assigned
-            self._assigned = _joined(*assigned.values())
+            self._assigned = _merge_assignments(*assigned.values())
             made = self._add("result", "prim.If", arguments, node.outputs(), sites)
             self.builder.merge(written)
             return made
 
-    def _body(self, node: Any, kind: str, arguments: Arguments, sites: NodeSites) -> list[Ref]:
+    def _add_body(self, node: Any, kind: str, arguments: Arguments, sites: NodeSites) -> list[Ref]:
         """A loop, or another node with a block, such as `with`."""
         with self.builder.calls.box("loop" if kind == "prim.Loop" else "call", kind.rpartition(".")[2], sites):
             carried = [value for block in node.blocks() for value in block.inputs()]
@@ -184,15 +189,15 @@ class _Reader:
     def _add(
         self, call: str | None, name: str, arguments: Arguments, outputs: Any, sites: NodeSites, schema: Any = None
     ) -> list[Ref]:
-        with self._inside(call, sites):
+        with self._optional_box(call, sites):
             made = self.builder.op(name, arguments, [[_value(output)] for output in outputs], sites, schema)
         return [ref for (ref,) in made]
 
-    def _inside(self, call: str | None, sites: NodeSites) -> contextlib.AbstractContextManager[None]:
+    def _optional_box(self, call: str | None, sites: NodeSites) -> contextlib.AbstractContextManager[None]:
         return self.builder.calls.box("call", call, sites) if call else contextlib.nullcontext()
 
 
-def _joined(then: dict[str, list[Any]], otherwise: dict[str, list[Any]]) -> dict[str, list[Any]]:
+def _merge_assignments(then: dict[str, list[Any]], otherwise: dict[str, list[Any]]) -> dict[str, list[Any]]:
     """What each member may have been set to, after one of two branches."""
     options = {name: (*then.get(name, [_UNSET]), *otherwise.get(name, [_UNSET])) for name in then | otherwise}
     return {name: list({id(each): each for each in found}.values()) for name, found in options.items()}
@@ -205,7 +210,7 @@ def _schema(node: Any) -> Any:
         return None
 
 
-def _writes(node: Any) -> bool:
+def _is_mutating(node: Any) -> bool:
     schema = _schema(node)
     return schema is not None and bool(schema.is_mutable)
 

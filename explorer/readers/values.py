@@ -4,7 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -29,8 +29,15 @@ def element_count(value: Value) -> int | None:
     return None if sizes is None else prod(sizes)
 
 
-def effects(schema: Any, operands: list[tuple[str, int]]) -> tuple[list[int], dict[int, int]]:
-    """The inputs that an operator writes, and for each of its returns the input whose memory it shares."""
+class Aliasing(NamedTuple):
+    """What an operator's schema says about its inputs' memory."""
+
+    written: list[int]  # the inputs that the operator overwrites
+    shared: dict[int, int]  # by the position of a return, the input whose memory that return shares
+
+
+def aliasing(schema: Any, operands: list[tuple[str, int]]) -> Aliasing:
+    """Reads a schema's alias annotations. `operands` are the name of each argument and the id of its value."""
     aliased = [argument for argument in getattr(schema, "arguments", ()) if argument.alias_info]
     written: dict[int, None] = {}
     shared = {}
@@ -42,7 +49,7 @@ def effects(schema: Any, operands: list[tuple[str, int]]) -> tuple[list[int], di
             # The elements of a returned list carry the annotation, which leaves the list's own set empty.
             if values and result.alias_info and result.alias_info.before_set <= argument.alias_info.before_set:
                 shared[position] = values[0]
-    return list(written), shared
+    return Aliasing(list(written), shared)
 
 
 class ValueTable:
@@ -52,7 +59,7 @@ class ValueTable:
         self.all: list[Value] = []
         self.storages: list[Storage] = []
         self._writers: dict[int | None, list[int]] = defaultdict(list)  # the operators that wrote each storage
-        self._newer: dict[int, int] = {}
+        self._newer: dict[int, int] = {}  # the next version of each value that has one
         self._written: list[int | None] = []  # the storage of each write, in order
 
     def __getitem__(self, index: int) -> Value:
@@ -79,14 +86,15 @@ class ValueTable:
     def branch(self) -> Iterator[list[int]]:
         """Forget a block's writes when it ends, since the other branch does not see them.
 
-        The list then holds the last version of each storage from outside the block that it wrote.
+        The yielded list is filled at the end: for each older storage that the block wrote, its last version.
         """
         first, storages, writes = len(self.all), len(self.storages), len(self._written)
         changed: list[int] = []
         yield changed
         written = set(self._written[writes:])
         inside = [(self[index].storage, index) for index in range(first, len(self.all))]
-        changed += {key: index for key, index in inside if key in written and (key or 0) < storages}.values()
+        last = {storage: index for storage, index in inside if storage in written and (storage or 0) < storages}
+        changed += last.values()
         while len(self._written) > writes:
             self._writers[self._written.pop()].pop()
         for _, index in inside:
@@ -110,7 +118,7 @@ class ValueTable:
         return index in self._newer
 
     def current(self, index: int) -> int:
-        """The version of a value that a reader sees now, made if its memory has been written since."""
+        """The version of a value that the next operator would read. After a write through an alias, it is added."""
         while index in self._newer:
             index = self._newer[index]
         value = self[index]
