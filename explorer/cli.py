@@ -23,6 +23,7 @@ from explorer.runtime.recording.launching import Script
 _SUFFIXES = (SUFFIX, *SUFFIXES)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MOST_PROBLEMS = 5
+# Findings of these kinds are printed even if they are only notes, since a flag such as `--compile` asked for them.
 _ANSWERS_TO_FLAGS = ("stopped", "partial_step", "not_compiled", "graph_break", "recompiled", "recompiles_unchecked")
 _FAILS_ON = {"warning": ("warning", "error"), "error": ("error",)}
 _FAILED = 1
@@ -99,13 +100,13 @@ def _run(args: argparse.Namespace) -> int:
     if args.script.lower().endswith(".ipynb"):
         raise ExplorerValueError(f"{args.script} is a notebook, not a script. Put %%trace on one of its cells.")
     script = Script(_path(args.script), args.arguments)
-    output = _writable(args.output or f"{script.path.stem}.html")
+    output = _checked_output(args.output or f"{script.path.stem}.html")
     try:
         code = script.compile()
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:  # all that `compile` raises for bad source
         return script.report(error)
     recording, trace = options.start(args, script.path.name), None
-    status = 0  # of a script that `--stop` or `--until` ends
+    status = 0  # it stays 0 if `--stop` or `--until` ends the script
     with script.as_main():
         try:
             with recording as trace:
@@ -114,7 +115,7 @@ def _run(args: argparse.Namespace) -> int:
             if trace is None:
                 raise
             status = script.report(error)
-        output = _for_rank(output)
+        output = _path_for_rank(output)
         if trace._graph.failure and not trace._graph.ops and output.exists():  # as after a SyntaxError in an import
             _say(f"the script failed before any operator was recorded, so {output} is left as it was.")
             return status
@@ -132,12 +133,12 @@ def _run(args: argparse.Namespace) -> int:
     return status or (_FAILED if fails else 0)
 
 
-def _is_worth_saying(notice: Notice) -> bool:
+def _is_worth_printing(notice: Notice) -> bool:
     return notice.severity != "info" or notice.kind in _ANSWERS_TO_FLAGS
 
 
 def _say_report(overview: Overview) -> None:
-    lines = list(dict.fromkeys(notice_line(notice) for notice in overview.notices if _is_worth_saying(notice)))
+    lines = list(dict.fromkeys(notice_line(notice) for notice in overview.notices if _is_worth_printing(notice)))
     if len(lines) > _MOST_PROBLEMS and not (overview.coverage and overview.coverage.checked):
         lines[_MOST_PROBLEMS:] = [f"the trace has {len(lines) - _MOST_PROBLEMS:,} more findings."]
     for line in (*lines, *coverage_lines(overview.notices, overview.coverage)):
@@ -156,7 +157,7 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _export(args: argparse.Namespace) -> int:
-    output = _writable(args.output)
+    output = _checked_output(args.output)
     load(args.file, trust=args.trust).save(output, source=args.source)
     return 0
 
@@ -166,7 +167,7 @@ def _exclusions(args: argparse.Namespace) -> int:
     if args.format == "json":
         print(table.to_json(orient="records", indent=1))
     else:
-        print(table.map(_as_text).to_csv(index=False, lineterminator="\n"), end="")
+        print(table.map(_escape_formula).to_csv(index=False, lineterminator="\n"), end="")
     sys.stdout.flush()
     return 0
 
@@ -184,7 +185,7 @@ def _binder(args: argparse.Namespace) -> int:
     return 0
 
 
-def _as_text(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     """Keep a spreadsheet from taking a cell for a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
@@ -193,7 +194,7 @@ def _path(name: str) -> Path:
     return Path(os.path.expanduser(name))
 
 
-def _writable(name: str) -> Path:
+def _checked_output(name: str) -> Path:
     """The output's path, checked before a long run, and made absolute in case the script changes directory."""
     path = _path(name).absolute()
     if not path.name.lower().endswith(_SUFFIXES):
@@ -203,7 +204,8 @@ def _writable(name: str) -> Path:
     return path
 
 
-def _for_rank(path: Path) -> Path:
+def _path_for_rank(path: Path) -> Path:
+    """In a distributed run, `step.html` becomes `step.rank1.html`."""
     if (rank := distributed.rank()) is None:
         return path
     stem = len(path.name) - next(len(suffix) for suffix in _SUFFIXES if path.name.lower().endswith(suffix))

@@ -13,7 +13,7 @@ import re
 import shlex
 import sys
 from traceback import walk_stack
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any, NoReturn
 
 import msgspec
@@ -36,9 +36,11 @@ from explorer.widget import cells
 
 _HEADER = re.compile(r"%%trace(?:\s+(.*))?", re.DOTALL)
 _LEADING_OPTIONS = re.compile(r"""(?:--(?:keep|step|until|max-ops)[= ]\s*(?:'[^']*'|"[^"]*"|\S+)\s*|--[a-z]\S*\s*)*""")
-_HERE = "__import__('explorer.magics').magics"  # reaches this module without binding a name in the notebook
+_THIS_MODULE = "__import__('explorer.magics').magics"  # reaches this module without binding a name in the notebook
 
-_results: list[Any] = []  # carries the last expression's value out of the `with` block
+# IPython shows a cell's last expression only if it is at the top level. So the rewritten cell passes its value to
+# `hold` inside the `with` block, and ends with a call of `release` after it.
+_results: list[Any] = []
 hold = _results.append
 
 
@@ -56,7 +58,7 @@ class TracedCell:
     """Records a cell, names the trace and shows it."""
 
     def __init__(self, line: str, reads: object) -> None:
-        """`reads` are the paths to what the cell reads, as the plain lists that its rewritten source holds."""
+        """`reads` are the `Path`s of the variables that the cell reads, as plain lists that fit in its source."""
         parser = _Parser("%%trace", add_help=False, allow_abbrev=False)
         parser.add_argument("name", nargs="?")
         options.add_options(parser)
@@ -71,6 +73,7 @@ class TracedCell:
         except ValueError as error:
             parser.error(str(error))
 
+    # `interrupt_safe_exit` needs `_is_entered` and `_abandon`.
     @property
     def _is_entered(self) -> bool:
         return self._recording._is_entered
@@ -95,30 +98,31 @@ class TracedCell:
             return was_stopped
         try:
             display(self._trace)
-        except Exception as fault:  # it must not take the place of the cell's own result or error
+        except Exception as fault:  # a fault in the display must not replace the cell's own result or error
             print(f"The cell ran, but its trace cannot be shown: {fault!r}", file=sys.stderr)
         return was_stopped
 
 
-def _traced(line: str, body: list[ast.stmt], shows_assignment: bool = False) -> ast.Module:
+def _wrap_in_with(line: str, body: list[ast.stmt], shows_assignment: bool = False) -> ast.Module:
     """`body` inside a `with TracedCell(...)`, followed by the value of its last expression."""
     reads = notebook.paths_read(ast.Module(body, []))
-    block, result = ast.parse(
-        f"with {_HERE}.TracedCell({line!r}, {msgspec.to_builtins(reads)!r}): {_HERE}.hold()\n{_HERE}.release()"
-    ).body
+    header = f"with {_THIS_MODULE}.TracedCell({line!r}, {msgspec.to_builtins(reads)!r})"
+    block, result = ast.parse(f"{header}: {_THIS_MODULE}.hold()\n{_THIS_MODULE}.release()").body
     for node in (*ast.walk(block), *ast.walk(result)):
         if hasattr(node, "lineno"):
             vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
     assert isinstance(block, ast.With)
     futures = [node for node in body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
-    holding: Any = block.body[0]
+    hold_call: Any = block.body[0]
     block.body = [node for node in body if node not in futures] or [ast.Pass()]
     match block.body[-1]:
         case ast.Assign(targets=[ast.Name(id=name)]) | ast.AugAssign(target=ast.Name(id=name)) if shows_assignment:
             block.body.append(ast.Expr(ast.Name(name, ast.Load())))
     after: list[ast.stmt] = []
     if isinstance(last := block.body[-1], ast.Expr):
-        holding.value.args, block.body[-1], after = [last.value], holding, [result]
+        hold_call.value.args = [last.value]
+        block.body[-1] = hold_call
+        after = [result]
     return ast.fix_missing_locations(ast.Module([*futures, block, *after], []))
 
 
@@ -133,7 +137,8 @@ class ExplorerMagics(Magics):
         if not lines or not _HEADER.fullmatch(lines[0].rstrip()):
             return lines
         body = self._as_python("".join(lines[1:]))
-        body += "pass\n" * all(line.strip()[:1] in ("", "#") for line in lines[1:])  # a lone string is just that
+        if all(line.strip()[:1] in ("", "#") for line in lines[1:]):
+            body += "pass\n"  # `visit` leaves a cell alone that is only a string
         return [f"{lines[0].rstrip()!r}\n", *body.splitlines(keepends=True)]
 
     def visit(self, cell: Any) -> Any:
@@ -141,7 +146,7 @@ class ExplorerMagics(Magics):
         match cell.body:
             case [ast.Expr(ast.Constant(str(header))), *body] if body and (found := _HEADER.fullmatch(header)):
                 body = self.visit(ast.Module(body, [])).body
-                return _traced(found[1] or "", body, self.shell.ast_node_interactivity == "last_expr_or_assign")
+                return _wrap_in_with(found[1] or "", body, self.shell.ast_node_interactivity == "last_expr_or_assign")
         return cell
 
     @no_var_expand
@@ -182,7 +187,7 @@ class ExplorerMagics(Magics):
                 eval(code, self.shell.user_global_ns, local_ns)
             return eval(last, self.shell.user_global_ns, local_ns)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # hides this frame
             raise
 
     @no_var_expand
@@ -214,28 +219,26 @@ class ExplorerMagics(Magics):
         return next((line for frame, line in frames if frame.f_globals is self.shell.user_global_ns), 1)
 
     def _as_python(self, source: str) -> str:
-        """IPython's own transformations, which would drop leading blank lines and so shift the rest."""
+        """Applies IPython's transformations. It restores the leading blank lines that they drop, for line numbers."""
         blank = len(source) - len(source.lstrip())
         return "\n" * source[:blank].count("\n") + str(self.shell.input_transformer_manager.transform_cell(source))
 
-    def _compile(self, line: str, source: str) -> list[Any]:
-        filename = notebook.register_part(source)
-        *statements, last = _traced(line, self.shell.transform_ast(ast.parse(source, filename)).body).body
-        parts: list[Any] = [ast.Module(statements, [])]
-        parts.append(ast.Expression(last.value) if isinstance(last, ast.Expr) else ast.Module([last], []))
-        codes = [
-            compile(
-                part, filename, "eval" if isinstance(part, ast.Expression) else "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-            )
-            for part in parts
-        ]
+    def _compile(self, line: str, source: str) -> list[CodeType]:
+        """The traced source as code objects to run in order. The last one gives the value to show."""
+        filename, flags = notebook.register_part(source), ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        *statements, last = _wrap_in_with(line, self.shell.transform_ast(ast.parse(source, filename)).body).body
+        codes = [compile(ast.Module(statements, []), filename, "exec", flags)]
+        if isinstance(last, ast.Expr):
+            codes.append(compile(ast.Expression(last.value), filename, "eval", flags))
+        else:
+            codes.append(compile(ast.Module([last], []), filename, "exec", flags))
         if any(code.co_flags & inspect.CO_COROUTINE for code in codes):
             raise UsageError("`await` works only in a cell whose first line is %%trace.")
         return codes
 
 
 def _begins_with_a_name(statement: str) -> bool:
-    """Two words side by side are no Python, unless one is a keyword."""
+    """Whether it looks like `name model(x)`. Two words side by side are not Python, unless one is a keyword."""
     words = re.match(r"([^\W\d]\w*)\s+([^\W\d]\w*)", statement)
     return words is not None and not any(keyword.iskeyword(word) or word == "type" for word in words.groups())
 
@@ -266,7 +269,7 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
-    """Take them out again."""
+    """Remove the magics from a shell."""
     if (magics := shell.magics_manager.registry.pop("ExplorerMagics", None)) is not None:
         shell.input_transformers_cleanup.remove(magics.mark_cell)
         shell.ast_transformers.remove(magics)

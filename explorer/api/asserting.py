@@ -1,4 +1,4 @@
-"""What `Trace.assert_clean` says."""
+"""The message with which `Trace.assert_clean` fails."""
 
 from collections.abc import Iterable
 
@@ -17,12 +17,13 @@ def problems(graph: Graph, ignore: str | Iterable[str]) -> str:
     lines = []
     for item in together(graph, (item for item in found if item.severity != "info" and item.kind not in ignored)):
         site = "" if item.site is None else str(graph.sites[item.site])
-        lines.append(f"{item.severity} [{item.kind}]: {item.message}{'' if site in item.message else f' ({site})'}")
+        place = "" if site in item.message else f" ({site})"
+        lines.append(f"{item.severity} [{item.kind}]: {item.message}{place}")
     return "\n".join([f"The trace has {plural(len(lines), 'problem')}.", *lines]) if lines else ""
 
 
 def _kinds(ignore: str | Iterable[str], known: set[str]) -> set[str]:
-    """The kinds, also as reports spell them: "No gradient" is `no_gradient`."""
+    """The kinds that `ignore` names. A report's spelling is accepted too: "No gradient" means `no_gradient`."""
     names = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
     if not all(isinstance(name, str) for name in names):
         raise ExplorerTypeError(f'ignore takes kinds of finding, as in ignore=["no_gradient"], not {ignore!r}.')

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from explorer.widget.model import ModelWidget
 
-_Record = TypeVar("_Record", bound=Record)
+_TableRow = TypeVar("_TableRow", bound=Record)
 
 
 class Model:
@@ -221,7 +221,7 @@ class Model:
         return tensor_table(kind, inventory.tensor_columns(entries, self.optimizer), measured)
 
 
-def _table(kind: type[_Record], found: Iterable[_Record]) -> "pd.DataFrame":
+def _table(kind: type[_TableRow], found: Iterable[_TableRow]) -> "pd.DataFrame":
     from explorer.tables.model import table  # pandas is slow to import.
 
     return table(kind, found)

@@ -7,6 +7,7 @@ that was started on another Model of the same module.
 import functools
 import weakref
 from collections.abc import Iterator, Mapping
+from itertools import starmap
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import astuple
@@ -25,8 +26,16 @@ if TYPE_CHECKING:
     from explorer.widget.model import ModelWidget
 
 _HISTORY_ROWS = 20_000
+_STATE_DICT_COLUMNS = {
+    "name": "string",
+    "shape": "object",
+    "dtype": "string",
+    "device": "string",
+    "numel": "Int64",
+    "nbytes": "Int64",
+}
 _watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()  # by the module's id
-_widgets: "weakref.WeakKeyDictionary[ModelWidget, int]" = weakref.WeakKeyDictionary()  # likewise
+_widgets: "weakref.WeakKeyDictionary[ModelWidget, int]" = weakref.WeakKeyDictionary()  # to the module's id
 
 
 class TableSource(Protocol):
@@ -52,26 +61,22 @@ def state_dict_widget(state: object) -> "ModelWidget | None":
     from explorer.tables.frame import frame
     from explorer.widget.model import ModelWidget
 
-    def table() -> dict[str, "pd.DataFrame"]:
-        columns = {"name": "string", "shape": "object", "dtype": "string", "device": "string"}
-        rows = (
-            (
-                name,
-                tuple(each.shape),
-                str(each.dtype).removeprefix("torch."),
-                str(each.device),
-                each.numel(),
-                nbytes(each),
-            )
-            for name, each in _tensors_in(state)
-        )
-        return {"parameters": frame(columns | {"numel": "Int64", "nbytes": "Int64"}, rows)}
+    def tables() -> dict[str, "pd.DataFrame"]:
+        return {"parameters": frame(_STATE_DICT_COLUMNS, starmap(_state_dict_row, _tensors_in(state)))}
 
-    return ModelWidget("state dict", table) if next(_tensors_in(state), None) else None
+    return ModelWidget("state dict", tables) if next(_tensors_in(state), None) else None
+
+
+def _state_dict_row(name: str, tensor: Tensor) -> tuple[object, ...]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return name, tuple(tensor.shape), dtype, str(tensor.device), tensor.numel(), nbytes(tensor)
 
 
 def _tensors_in(state: object, prefix: str = "", depth: int = 4) -> Iterator[tuple[str, Tensor]]:
-    for key, value in state.items() if isinstance(state, Mapping) and depth else ():
+    """The tensors in nested dicts, with their keys joined by dots."""
+    if not isinstance(state, Mapping) or depth == 0:
+        return
+    for key, value in state.items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             yield f"{prefix}{key}", value
         yield from _tensors_in(value, f"{prefix}{key}.", depth - 1)
@@ -83,7 +88,7 @@ def draw_history(module: nn.Module, watcher: Watcher) -> None:
 
 
 def redraw(module: nn.Module) -> None:
-    """Refresh those of a module's widgets that are connected to a browser."""
+    """Refresh a module's widgets, if they are connected to a browser."""
     for widget, shown in list(_widgets.items()):
         if shown == id(module) and widget.comm is not None:
             widget.refresh()

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec
 
 from explorer.api.first_nan import step_of_first_nan, suspects_nan
 from explorer.api.trace import Trace
@@ -23,8 +23,16 @@ from explorer.runtime.replay.live import LiveTrace
 if TYPE_CHECKING:
     from explorer.runtime.fake.tracing import MetaSession
 
-_Options = ParamSpec("_Options")
+_Parameters = ParamSpec("_Parameters")
 _latest: Trace | None = None
+
+
+class _Running(NamedTuple):
+    """A `with` block that has been entered."""
+
+    session: "Session | MetaSession"
+    trace: Trace
+    name: Callable[[], str]  # a function, since reading the name from the bytecode is slow
 
 
 class Recording:
@@ -33,10 +41,10 @@ class Recording:
     def __init__(
         self, options: Options, name: str | None = None, reads: Iterable[Path] = (), *, meta: bool = False
     ) -> None:
-        """`reads` are the paths to what the code reads, which are captures if they are scalars."""
+        """`reads` are the variables and attributes that the code reads. Python scalars among them become captures."""
         self._options, self._name, self._reads, self._meta = options, name, tuple(reads), meta
-        self._running: tuple[Session | MetaSession, Trace, Callable[[], str]] | None = None
-        self._outer: Session | None = None
+        self._running: _Running | None = None
+        self._outer: Session | None = None  # the session of a `with` block around this one
         self._meta_session: MetaSession | None = None
         self._is_entered = False
 
@@ -44,14 +52,14 @@ class Recording:
         self._outer, self._is_entered = running_session(), True
         frame = traced_frame(sys._getframe(1))
         if not self._meta:
-            return self._begun(Session(frame, self._options, self._reads), frame)
+            return self._start_trace(Session(frame, self._options, self._reads), frame)
         session = self._meta_session = _meta_session(frame, self._options)
         try:
             session.begin(self._reads)
         except BaseException:
             self._abandon()
             raise
-        return self._begun(session, frame)
+        return self._start_trace(session, frame)
 
     @interrupt_safe_exit
     def __exit__(
@@ -59,15 +67,18 @@ class Recording:
     ) -> bool:
         global _latest
         assert self._running is not None
-        (session, trace, name), self._running = self._running, None
+        session, trace, name = self._running
+        self._running = None
         found_nan = False
         if isinstance(session, Session):
-            log = session.finish(_failure(error), traceback)
+            log = session.finish(_real_error(error), traceback)
             found_nan = suspects_nan(log)
-            trace._source = lambda: (step_of_first_nan if found_nan else LiveTrace)(log, name())
+            assemble = step_of_first_nan if found_nan else LiveTrace
+            trace._source = lambda: assemble(log, name())
         else:
-            trace._source = session.finish(name(), _failure(error), traceback)
-        _latest, self._meta_session, self._is_entered = trace, None, False
+            trace._source = session.finish(name(), _real_error(error), traceback)
+        _latest = trace
+        self._meta_session, self._is_entered = None, False
         source = trace._source
         if isinstance(error, KeyboardInterrupt | Terminated):  # the user wants no more work done
             if self._options.check and callable(source):
@@ -80,16 +91,16 @@ class Recording:
         return isinstance(error, Stopped)
 
     def _abandon(self) -> None:
-        """Take off what an interrupt has left installed."""
+        """Remove the hooks and modes that an interrupt has left installed. `interrupt_safe_exit` calls this."""
         if self._meta_session is not None:
             self._meta_session.abandon()
         elif self._is_entered and (session := running_session()) and session is not self._outer:
             session.abandon()
         self._running, self._outer, self._meta_session, self._is_entered = None, None, None, False
 
-    def _begun(self, session: "Session | MetaSession", frame: FrameType) -> Trace:
+    def _start_trace(self, session: "Session | MetaSession", frame: FrameType) -> Trace:
         trace, code, at = Trace(_unfinished), frame.f_code, frame.f_lasti
-        self._running = session, trace, lambda: self._name or _variable_after(code, at) or "trace"
+        self._running = _Running(session, trace, lambda: self._name or _variable_after(code, at) or "trace")
         return trace
 
 
@@ -107,11 +118,11 @@ def _variable_after(code: CodeType, at: int) -> str | None:
     return following.argrepr.partition(",")[0] or None
 
 
-def _taking_no_model(function: Callable[_Options, Recording]) -> Callable[_Options, Recording]:
+def _keywords_only(function: Callable[_Parameters, Recording]) -> Callable[_Parameters, Recording]:
     """Refuses positional arguments with a hint, since other tracers are called with a model and its inputs."""
 
     @functools.wraps(function)
-    def checking(*args: _Options.args, **kwargs: _Options.kwargs) -> Recording:
+    def checking(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> Recording:
         if args:
             raise ExplorerTypeError(
                 f"trace takes only keyword options, not a {type(args[0]).__name__}. "
@@ -122,7 +133,8 @@ def _taking_no_model(function: Callable[_Options, Recording]) -> Callable[_Optio
     return checking
 
 
-def _failure(error: BaseException | None) -> BaseException | None:
+def _real_error(error: BaseException | None) -> BaseException | None:
+    """The exception that ended the block, unless it only closed a generator or was `sys.exit(0)`."""
     left_normally = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
     return None if left_normally else error
 
@@ -131,7 +143,7 @@ def _unfinished() -> LiveTrace:
     raise ExplorerError("This trace is still being recorded. Ask for its results after the `with` block.")
 
 
-@_taking_no_model
+@_keywords_only
 def trace(
     *,
     stats: bool = False,
@@ -197,7 +209,7 @@ def trace_meta(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Trace:
     try:
         with contextlib.ExitStack() as stack:
             fn, args, kwargs = session.begin_call(fn, args, kwargs)
-            step = recording._begun(session, frame)
+            step = recording._start_trace(session, frame)
             stack.push(recording)
             fn(*args, **kwargs)
     finally:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
     from explorer.widget.trace import TraceWidget
 
-_SAVED_ROWS = 100_000  # of each table in a file's viewer; `load` has them all
+_SAVED_ROWS = 100_000  # the most rows of a table that a saved file's viewer shows. `load` gives them all
 
 
 class Trace:
@@ -220,7 +220,7 @@ class Trace:
         `key` is a tensor's id, a variable that the traced code assigned, or a module's path. `call` and `output`
         choose among a module's calls and the tensors that it returned, counting from 0.
         """
-        live = self._needing_live("Values")
+        live = self._require_live("Values")
         index = find_value(self._graph, key, call, output)
         return LazyTensor(lambda: live.value(index, key if isinstance(key, str) else None)[0])
 
@@ -229,7 +229,7 @@ class Trace:
 
         It raises if a value that Python read on the way comes out differently, unless `check` is False.
         """
-        return self._needing_live("Replays").replay({} if captures is None else captures, check=check)
+        return self._require_live("Replays").replay({} if captures is None else captures, check=check)
 
     def influence(
         self,
@@ -254,13 +254,13 @@ class Trace:
         """
         from explorer.tables.influence import influence
 
-        live, graph = self._needing_live("Experiments"), self._graph
+        live, graph = self._require_live("Experiments"), self._graph
         replays = Influence(live, find_value(graph, source, None, None), find_value(graph, target, call, output), dim)
         return influence(replays.rows(), replays.height, replays.width, replays.note)
 
     def snapshot(self) -> dict[str, Any]:
         """What the name of each by-reference capture leads to now. Names that are gone are left out."""
-        return self._needing_live("Snapshots").snapshot()
+        return self._require_live("Snapshots").snapshot()
 
     def summary(self, key: str | None = None, *, depth: int | None = None) -> str:
         """The trace as text: totals, the tree of calls, and findings.
@@ -270,7 +270,7 @@ class Trace:
         """
         from explorer.render.text import summary
 
-        return _Text(summary(self._view, key, depth))
+        return _PrintedText(summary(self._view, key, depth))
 
     def show(self, key: str | None = None) -> "TraceWidget":
         """The trace's widget, with the box `key` selected. A module's path or a variable's name will do as a key."""
@@ -280,7 +280,7 @@ class Trace:
             view, live = self._view, self._live
             self._widget = TraceWidget(
                 view,
-                tables=_tabs(view.graph, live),
+                tables=_viewer_tables(view.graph, live),
                 statuses=live.changes if live else None,
                 value=live.value_or_current if live else None,
                 measure=statistics.measure,
@@ -321,7 +321,9 @@ class Trace:
 
         path = os.path.expanduser(path)
         view = self._view if source else View(file.without_source(self._graph))
-        tables = ((name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in _tabs(view.graph, None).items())
+        tables = (
+            (name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in _viewer_tables(view.graph, None).items()
+        )
         if (labels or colour) and path.lower().endswith((".json", ".html")):
             raise ExplorerValueError("labels and colour are for pictures. In the viewer, choose them in the toolbar.")
         if path.lower().endswith(".json"):
@@ -339,7 +341,7 @@ class Trace:
     def __reduce__(self) -> NoReturn:
         raise ExplorerTypeError('A trace cannot be pickled. Use `save("step.explorer.json")` and `explorer.load`.')
 
-    def _needing_live(self, what: str) -> LiveTrace:
+    def _require_live(self, what: str) -> LiveTrace:
         if self._graph.origin == "meta":
             raise ExplorerError(f"{what} need data, and this trace was made from shapes alone. Trace a real run.")
         if self._live is None:
@@ -347,15 +349,15 @@ class Trace:
         return self._live
 
 
-class _Text(str):
-    """Shows as its lines, not as a quoted string, when it is a cell's last expression."""
+class _PrintedText(str):
+    """A string that IPython shows as its lines, without quotes, when it is a cell's last expression."""
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
 
-def _tabs(graph: Graph, live: LiveTrace | None) -> dict[str, Callable[[], "pd.DataFrame"]]:
-    """The viewer's tables. They do not refer to the Trace, which a widget on display would then keep alive."""
+def _viewer_tables(graph: Graph, live: LiveTrace | None) -> dict[str, Callable[[], "pd.DataFrame"]]:
+    """The viewer's tables. The functions must not refer to the Trace, or a shown widget would keep it alive."""
     from explorer.tables import gradients, memory, trace
 
     def savings() -> "pd.DataFrame":

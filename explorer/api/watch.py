@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _REDRAW_SECONDS = 0.5
-_REDRAW_SHARE = 0.05  # of the loop's time, at most
+_REDRAW_SHARE = 0.05  # the largest part of the loop's time that redrawing may take
 
 
 class Watch:
@@ -32,15 +32,15 @@ class Watch:
 
     def __init__(self, watcher: Watcher, redraw: Callable[[], None]) -> None:
         self._watcher, self._redraw = watcher, redraw
-        self._due, self._has_warned = 0.0, False
+        self._next_redraw, self._has_warned = 0.0, False
 
     def step(self) -> None:
         """Call this after `optimizer.step()`, and before the gradients are cleared."""
         if not self._watcher.step():
             self._warn_of_cleared_gradients()
-        if (start := time.monotonic()) >= self._due:
+        if (start := time.monotonic()) >= self._next_redraw:
             self._redraw()
-            self._due = start + max(_REDRAW_SECONDS, (time.monotonic() - start) / _REDRAW_SHARE)
+            self._next_redraw = start + max(_REDRAW_SECONDS, (time.monotonic() - start) / _REDRAW_SHARE)
 
     def history(self) -> "pd.DataFrame":
         """A row for each parameter at each step kept. Steps count from 1."""

@@ -9,7 +9,7 @@ from explorer.graph.errors import ExplorerValueError
 from explorer.graph.file import write_atomically
 
 _CONDA = ("python=3.12", "pytorch-cpu>=2.11", "jupyterlab>=4.4", "pip")
-_BUILT_AGAINST_TORCH = ("torchaudio", "torchvision")  # from pip, they would bring their own torch with CUDA
+_BUILT_AGAINST_TORCH = ("torchaudio", "torchvision")  # taken from conda, since pip would add a torch with CUDA
 
 
 def write(paths: Sequence[Path], folder: Path) -> list[str]:
@@ -19,7 +19,8 @@ def write(paths: Sequence[Path], folder: Path) -> list[str]:
     """
     notebooks: dict[str, notebook.Notebook] = {}
     for read in map(notebook.read, paths):
-        if not (first := notebooks.setdefault(read.name, read).path).samefile(read.path):
+        first = notebooks.setdefault(read.name, read).path
+        if not first.samefile(read.path):
             raise ExplorerValueError(f"{first} and {read.path} would have the same name in {folder}. Rename one.")
     if folder.exists() and not folder.is_dir():
         raise ExplorerValueError(f"{folder} is a file. Name a folder to write into.")

@@ -12,7 +12,7 @@ _SCP_STYLE = re.compile(r"(?:[^@/]+@)?([^:/\\]{2,}):(?!//)(.+)")  # git@host:own
 
 
 def launch_link(folder: Path, notebook: str) -> str:
-    """The link that opens `notebook` on the current branch. Without one, the error says what is missing."""
+    """The link that opens `notebook` on the current branch. If there can be no link, the error says why."""
     top = _git(folder, "rev-parse", "--show-toplevel")
     if not top or not folder.samefile(top):
         raise ExplorerValueError("Binder builds the top of a git repository. Run `git init` there, add a remote")

@@ -18,13 +18,13 @@ _KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name":
 _PROVIDED = {"explorer", "torch", "numpy", "pandas", "IPython", "ipywidgets"}
 
 
-class _Cell(msgspec.Struct):
+class _NotebookCell(msgspec.Struct):
     cell_type: str
     source: str | list[str]
 
 
 class _Document(msgspec.Struct):
-    cells: list[_Cell]
+    cells: list[_NotebookCell]
     metadata: dict[str, object]
 
 

@@ -1,4 +1,4 @@
-"""A wheel of this package, packed from its installed files, since it is on no index and its source may be gone."""
+"""A wheel of this package, packed from its installed files. The package is on no index, and its source may be gone."""
 
 import base64
 import csv

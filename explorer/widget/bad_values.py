@@ -9,7 +9,7 @@ from explorer.graph.model import Graph
 
 
 def first_bad_value(view: View, measured: Graph, refusal: str | None) -> BadValue:
-    """`measured` is the view's graph with the statistics of a replay, and `refusal` says why that left some out."""
+    """`measured` is the view's graph with statistics from a replay. `refusal` says why the replay was incomplete."""
     found = tuple(view.notice(KINDS["non_finite"].finding(report)) for report in non_finite(GraphFacts(measured)))
     if refusal is None:
         clean = "The operators were run again, and no NaN or infinity reaches a result, the loss or a gradient."

@@ -22,6 +22,7 @@ from explorer.widget.budget import OUTPUT_BYTES, PICTURE_BYTES, STATIC_BYTES, st
 MIME_TYPE = "application/vnd.torch-explorer+json"
 WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json"
 OUTPUT_VERSION = 1
+_REPLAYING_REQUESTS = (messages.ValueRequest, messages.BadValueRequest, messages.InfluenceRequest)
 
 
 class Widget(anywidget.AnyWidget):
@@ -34,16 +35,16 @@ class Widget(anywidget.AnyWidget):
     _initialised = False  # ipywidgets calls `open` from `__init__`, and would then keep a widget that is never shown
     _esm = traitlets.Unicode().tag(sync=True)
     _header: "traitlets.Dict[str, Any]" = traitlets.Dict().tag(sync=True)
-    _place = traitlets.Unicode().tag(sync=True)
+    _place = traitlets.Unicode().tag(sync=True)  # which output of which cell this is, so that a re-run keeps its view
     _summary = traitlets.Unicode().tag(sync=True)  # shown until the viewer has loaded, and where it cannot
-    _picture_url = traitlets.Unicode().tag(sync=True)  # likewise, in Colab, which saves the state and draws from that
-    _ipython_display_ = None  # that of ipywidgets 7 would be called instead of `_repr_mimebundle_`
+    _picture_url = traitlets.Unicode().tag(sync=True)  # shown with `_summary` in Colab, which draws from saved state
+    _ipython_display_ = None  # ipywidgets 7 defines this, and IPython would call it instead of `_repr_mimebundle_`
 
     def __init__(self, title: str, summary: str, name: str | None = None, **traits: Any) -> None:
         """`name` stands for the title in `_place`, which must stay the same when the cell is edited."""
         self._identity = messages.Header(uuid.uuid4().hex, self._kind, title)
-        self._cells: set[str | None] = set()
-        self._id_was_read = False  # by something else, such as a container
+        self._cells: set[str | None] = set()  # the ids of the cells whose outputs show this widget
+        self._id_was_read = False  # other code has read `model_id`, so a container such as `HBox` may hold this widget
         super().__init__(
             model_id=self._identity.id,
             _esm=script("loader.js"),
@@ -56,23 +57,25 @@ class Widget(anywidget.AnyWidget):
         self._initialised = True
 
     def _digraph(self) -> graphviz.Digraph | None:
-        """What to draw where no script runs."""
+        """The graph to draw for front ends that run no JavaScript."""
         return None
 
     def _picture(self) -> str | None:
-        with suppress(ExplorerError):  # without Graphviz, the viewer and the text still show it
+        with suppress(ExplorerError):  # without Graphviz, the viewer and the text still work
             if (digraph := self._digraph()) is not None:
                 return drawing.svg(digraph)
         return None
 
     def _packed(self, budget: int) -> str:
-        """What the viewer starts from, in at most `budget` bytes."""
+        """The snapshot that the viewer starts from, packed into at most `budget` bytes."""
         raise NotImplementedError
 
     def _content(self) -> str:
+        """The snapshot for a live view."""
         return self._packed(OUTPUT_BYTES)
 
     def _content_for_output(self) -> str:
+        """The snapshot that replaces the one in the notebook's output, which also holds the summary."""
         return self._packed(OUTPUT_BYTES - stored_size(self._summary))
 
     def _reply(self, request: messages.Request) -> object:
@@ -87,7 +90,7 @@ class Widget(anywidget.AnyWidget):
         self._id_was_read = id_was_read
         self._catch_up()
         self._cells.add(cells.running_cell())
-        if cells.is_unattended():  # the widget would outrank the picture, and have no kernel when it is looked at
+        if cells.is_unattended():  # a front end would prefer the widget to the picture, and find no kernel for it
             del data[WIDGET_MIME_TYPE]
         data |= self._static_forms()
         packed = self._packed(OUTPUT_BYTES - sum(map(stored_size, data.values())) - len(self._picture_url))
@@ -95,7 +98,7 @@ class Widget(anywidget.AnyWidget):
         return {**data, MIME_TYPE: msgspec.to_builtins(output)}, metadata
 
     def _static_forms(self) -> dict[str, str]:
-        """What shows where no script runs, by MIME type. A front end shows just one, so the HTML holds both."""
+        """The text and the picture, by MIME type. A front end shows only one type, so the HTML form holds both."""
         forms = {"text/plain": self._summary}
         if (picture := self._picture()) is None or stored_size(picture) > PICTURE_BYTES:
             return forms
@@ -111,11 +114,7 @@ class Widget(anywidget.AnyWidget):
         match msgspec.convert(content, messages.Question | messages.Release):
             case messages.Release():
                 self._release()
-            case (
-                messages.Question(
-                    request=messages.ValueRequest() | messages.BadValueRequest() | messages.InfluenceRequest()
-                ) as question
-            ):
+            case question if isinstance(question.request, _REPLAYING_REQUESTS):
                 cells.between_cells(partial(self._answer, question))
             case question:
                 self._answer(question)
@@ -165,6 +164,7 @@ class Widget(anywidget.AnyWidget):
         """Nothing is left to close: ipywidgets holds a widget while it is open."""
 
     def _before_cell(self, cell: str | None) -> None:
+        """Running a cell again clears its output. The widget is released once no output shows it."""
         if cell is not None and cell in self._cells:
             self._cells.remove(cell)
             if not self._cells:

@@ -24,9 +24,14 @@ def pack_tables(tables: Iterable[tuple[str, Table]], stale: Iterable[tuple[str, 
 
 
 def heads(sheets: Mapping[str, Sheet], budget: int, rows: int, whole: Collection[str] = ()) -> list[tuple[str, Table]]:
-    """The first `rows` rows of each table, or as many as fit `budget` bytes when packed. `whole` ones go last."""
+    """The first `rows` rows of each table, or as many as fit `budget` bytes when packed.
+
+    The tables named in `whole` keep all their rows, and are emptied only if emptying the others was not enough.
+    """
     while True:
         tables = [(name, sheet.head(None if name in whole else rows)) for name, sheet in sheets.items()]
         if len(pack_tables(tables)) <= budget or not (rows or whole):
             return tables
-        rows, whole = rows // 2, whole if rows else ()
+        if rows == 0:
+            whole = ()
+        rows //= 2

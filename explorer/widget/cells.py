@@ -16,14 +16,14 @@ from explorer.graph.view import CellRun
 
 
 class Follower(Protocol):
-    """A widget. The methods are private there, so that they are not part of what users see."""
+    """A widget that is told when cells run. The methods are private, to keep them out of the widget's public API."""
 
     def _before_cell(self, cell: str | None) -> None: ...
     def _catch_up(self) -> None: ...
 
 
 followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-_ids: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()  # by shell and execution count
+_cell_ids: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()  # by shell and execution count
 
 
 def follow(follower: Follower) -> None:
@@ -35,23 +35,23 @@ def follow(follower: Follower) -> None:
 
 def listen(shell: Any) -> None:
     """Register the callbacks that IPython calls before and after each cell."""
-    shell.events.register("pre_run_cell", _before)  # IPython ignores a second registration
-    shell.events.register("post_run_cell", _after)
+    shell.events.register("pre_run_cell", _before_cell_run)  # IPython ignores a second registration
+    shell.events.register("post_run_cell", _after_cell_run)
 
 
 def stop_listening(shell: Any) -> None:
     """Undo `listen`, unless widgets still depend on it."""
-    if not followers and _after in shell.events.callbacks["post_run_cell"]:
-        shell.events.unregister("pre_run_cell", _before)
-        shell.events.unregister("post_run_cell", _after)
+    if not followers and _after_cell_run in shell.events.callbacks["post_run_cell"]:
+        shell.events.unregister("pre_run_cell", _before_cell_run)
+        shell.events.unregister("post_run_cell", _after_cell_run)
 
 
 def runs(names: Iterable[str | None]) -> tuple[CellRun, ...]:
-    """What identifies each of the cells among these names of files and cells."""
+    """For each name such as `cell 4`, the checksum and id by which the viewer finds that cell. Files are skipped."""
     if (shell := get_ipython()) is None or shell.history_manager is None:
         return ()
-    _note_id(_running())
-    sources, ids = shell.history_manager.input_hist_raw, _ids.get(shell, {})
+    _note_id(_running_result())
+    sources, ids = shell.history_manager.input_hist_raw, _cell_ids.get(shell, {})
     counts = sorted(int(found[1]) for name in set(names) if (found := re.fullmatch(r"cell (\d+)", name or "")))
     return tuple(
         CellRun(f"cell {count}", zlib.crc32(sources[count].strip().encode(errors="replace")), ids.get(count))
@@ -62,26 +62,28 @@ def runs(names: Iterable[str | None]) -> tuple[CellRun, ...]:
 
 def _note_id(result: Any) -> None:
     if result is not None and result.execution_count is not None and (cell := _id_of(result.info)) is not None:
-        _ids.setdefault(get_ipython(), {})[result.execution_count] = cell
+        _cell_ids.setdefault(get_ipython(), {})[result.execution_count] = cell
 
 
 def _id_of(info: object) -> str | None:
-    """Colab sends a cell's id under a key of its own, which IPython does not read."""
-    cell: str | None = getattr(info, "cell_id", None) or _request().get("metadata", {}).get("colab", {}).get("cell_id")
+    """The front end's id for a cell. Colab sends it under a key of its own, which IPython does not read."""
+    cell: str | None = getattr(info, "cell_id", None) or _kernel_request().get("metadata", {}).get("colab", {}).get(
+        "cell_id"
+    )
     return cell
 
 
-def _request() -> dict[str, Any]:
+def _kernel_request() -> dict[str, Any]:
     """The message that the kernel is working on."""
     return getattr(get_ipython(), "parent_header", None) or {}
 
 
-def _before(info: Any) -> None:
+def _before_cell_run(info: Any) -> None:
     for follower in list(followers):
         follower._before_cell(_id_of(info))
 
 
-def _after(result: object) -> None:
+def _after_cell_run(result: object) -> None:
     _note_id(result)
     for follower in list(followers):
         try:
@@ -97,11 +99,11 @@ def has_kernel() -> bool:
 
 
 def is_unattended() -> bool:
-    """Whether a program such as nbconvert runs the cell. It names no cell, and says that nobody can answer `input()`.
+    """Whether a program such as nbconvert runs the cell.
 
-    Voila runs cells in the same way, but then hands the kernel to a browser.
+    Such a program sends no cell id, and forbids `input()`. Voila does the same, but then hands the kernel to a browser.
     """
-    no_input = _request().get("content", {}).get("allow_stdin") is False
+    no_input = _kernel_request().get("content", {}).get("allow_stdin") is False
     return no_input and running_cell() is None and not any(name.startswith("VOILA_") for name in os.environ)
 
 
@@ -112,10 +114,10 @@ def in_colab() -> bool:
 
 def running_cell() -> str | None:
     """The id that the front end gave the cell that is running."""
-    return _id_of(getattr(_running(), "info", None))
+    return _id_of(getattr(_running_result(), "info", None))
 
 
-def _running() -> Any:
+def _running_result() -> Any:
     """IPython's ExecutionResult for the cell that is running."""
     return getattr(getattr(get_ipython(), "displayhook", None), "exec_result", None)
 

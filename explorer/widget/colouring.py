@@ -12,7 +12,7 @@ from explorer.graph.messages import Overlay
 
 
 def overlay(view: View, series: object) -> Overlay:
-    """Numbers add up into the boxes around them. A category colours those in which it is the only one."""
+    """A box gets the sum of the numbers inside it, or the category if all that is inside it has the same one."""
     if not isinstance(series, pd.Series):
         raise ExplorerTypeError(
             f"colouring must be a pandas Series indexed by operator id or module path, not a {type(series).__name__}."

@@ -15,10 +15,13 @@ class ComparisonWidget(Widget):
 
     def __init__(self, diff: Diff | ValueDiff, title: str, summary: str) -> None:
         self._diff = diff
+        self._packed_by_budget: dict[int, str] = {}  # a comparison never changes, and each view asks for it again
         super().__init__(title, summary)
 
     def _digraph(self) -> graphviz.Digraph:
         return picture.side_by_side(contrast(self._diff, budget=0))
 
     def _packed(self, budget: int) -> str:
-        return pack(contrast(self._diff, budget=budget))
+        if budget not in self._packed_by_budget:
+            self._packed_by_budget[budget] = pack(contrast(self._diff, budget=budget))
+        return self._packed_by_budget[budget]

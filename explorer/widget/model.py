@@ -48,7 +48,7 @@ class ModelWidget(Widget):
 
     def _catch_up(self) -> None:
         had_variable, self._had_variable = self._had_variable, self._has_variable()
-        if had_variable and not self._had_variable:  # The name means another model now, so this one is not "live".
+        if had_variable and not self._had_variable:  # the variable now holds another model, so this view would mislead
             self._release()
         else:
             self.refresh()
@@ -58,16 +58,16 @@ class ModelWidget(Widget):
         return super()._repr_mimebundle_(**kwargs)
 
     def _set_frames(self, frames: Mapping[str, pd.DataFrame]) -> bool:
+        """Stores the tables and their text summary, and tells whether they changed."""
         old, self._frames = self._frames, frames
         if old.keys() == frames.keys() and all(frame.equals(old[name]) for name, frame in frames.items()):
             return False
         sizes = ", ".join(f"{name} ({len(frame):,})" for name, frame in frames.items())
-        first = [
-            frame.to_string(index=False, max_rows=SUMMARY_ROWS, max_cols=6)
-            for frame in list(frames.values())[:1]
-            if len(frame)
-        ]
-        self._summary = "\n".join([f"{self._title}: {sizes}", *first])
+        lines = [f"{self._title}: {sizes}"]
+        first = next(iter(frames.values()), None)
+        if first is not None and len(first):
+            lines.append(first.to_string(index=False, max_rows=SUMMARY_ROWS, max_cols=6))
+        self._summary = "\n".join(lines)
         return True
 
     def _packed(self, budget: int) -> str:

@@ -1,4 +1,4 @@
-"""A small picture of a tensor of any size: all that the browser gets of its data."""
+"""A histogram and a small heat map of a tensor of any size. The browser never gets more of a tensor's data."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ PIECE = 1 << 20  # elements converted at a time, which bounds the scratch memory
 
 Element = tuple[int, int, Any]  # its row, its column, and its value as a NumPy scalar
 
-Measurer = Callable[[torch.Tensor], Stats | None]  # the runtime's statistics, which a widget may not import
+Measurer = Callable[[torch.Tensor], Stats | None]  # given by `api`, since a widget may not import `runtime`
 
 
 @torch.no_grad()
@@ -29,8 +29,8 @@ def look_at(
     if tensor.is_meta:
         raise ExplorerValueError("This tensor is on the meta device, so it has a shape and no data.")
     try:
-        plain, notes = _plain(tensor.detach())
-        position = _position(index, plain.shape[:-2])
+        plain, notes = _readable(tensor.detach())
+        position = _clamped_index(index, plain.shape[:-2])
         stored = plain.values() if plain.is_sparse else plain
         unstored = plain.numel() - stored.numel()
         peaks, step = _peaks(plain, position)
@@ -42,14 +42,14 @@ def look_at(
         raise ExplorerValueError(
             f"torch cannot read this {dtype} tensor as numbers ({cause}). Use `trace.value(id)` to get it as it is."
         ) from error
-    cells = tuple(tuple(_cell(element) for _, _, element in row) for row in peaks)
+    cells = tuple(tuple(_json_number(element) for _, _, element in row) for row in peaks)
     elements = tuple(tuple((down, across, str(element).strip("()")) for down, across, element in row) for row in peaks)
     note = "; ".join(notes)
     return ValueSlice(provenance, tuple(plain.shape), dtype, stats, histogram, position, cells, step, note, elements)
 
 
-def _plain(tensor: torch.Tensor) -> tuple[torch.Tensor, list[str]]:
-    """The same numbers as a strided or coalesced COO tensor, and what was done to get them."""
+def _readable(tensor: torch.Tensor) -> tuple[torch.Tensor, list[str]]:
+    """The same numbers as a strided or coalesced COO tensor, and notes for the user on each conversion."""
     notes = []
     if hasattr(tensor, "to_local"):  # gathering a distributed tensor would wait for the other ranks
         tensor = tensor.to_local()
@@ -69,7 +69,7 @@ def _plain(tensor: torch.Tensor) -> tuple[torch.Tensor, list[str]]:
     return tensor, notes
 
 
-def _position(index: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
+def _clamped_index(index: Sequence[int], sizes: Sequence[int]) -> tuple[int, ...]:
     padded = [*index, *[0] * len(sizes)]
     return tuple(max(0, min(at, size - 1)) for at, size in zip(padded, sizes, strict=False))
 
@@ -80,10 +80,10 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         for half in tensor.chunk(2, dim=tensor.shape.index(max(tensor.shape))):
             yield from _pieces(half)
     else:
-        yield _real(tensor).flatten()
+        yield _as_float64(tensor).flatten()
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def _as_float64(tensor: torch.Tensor) -> torch.Tensor:
     host = tensor.cpu()
     return host.to(torch.complex128).abs() if host.is_complex() else host.double()
 
@@ -113,13 +113,18 @@ def _peaks(tensor: torch.Tensor, position: tuple[int, ...]) -> tuple[list[list[E
     down, across = math.ceil(height / SIDE), math.ceil(width / SIDE)
     tops, lefts = range(0, height, down), range(0, width, across)
     zero = _to_numpy(torch.zeros(1, dtype=matrix.dtype, device="cpu"))[0]
-    peaks: list[Element] = [(top, left, zero) for top in tops for left in lefts]  # right for a sparse tensor's gaps
+    peaks: list[Element] = [
+        (top, left, zero) for top in tops for left in lefts
+    ]  # a sparse block without entries keeps this
     largest = torch.zeros(len(peaks), dtype=torch.float64, device="cpu")
-    for piece in _elements(matrix):
+    for piece in _indexed_pieces(matrix):
         rows, columns, numbers = (part.flatten() for part in torch.broadcast_tensors(*piece))
         blocks = rows // down * len(lefts) + columns // across
-        sizes = _real(numbers).abs().nan_to_num(nan=math.inf)  # so NaN outranks inf, which becomes the largest float
+        sizes = (
+            _as_float64(numbers).abs().nan_to_num(nan=math.inf)
+        )  # so NaN outranks inf, which becomes the largest float
         before, largest = largest, largest.scatter_reduce(0, blocks, sizes, "amax")
+        # Where this piece has raised a block's maximum, take its first element of that size.
         found = ((sizes == largest[blocks]) & (sizes > before[blocks])).nonzero()[:, 0].numpy()
         changed, firsts = np.unique(blocks.numpy()[found], return_index=True)
         exact = _to_numpy(numbers)
@@ -129,14 +134,14 @@ def _peaks(tensor: torch.Tensor, position: tuple[int, ...]) -> tuple[list[list[E
 
 
 def _to_numpy(host: torch.Tensor) -> "np.ndarray[Any, Any]":
-    """The same numbers, none rounded. NumPy prints each with as many digits as tell it from its dtype's others."""
+    """The same numbers, none rounded. NumPy prints a number with the fewest digits that identify it in its dtype."""
     if host.is_complex() or host.is_floating_point():
         narrowest = torch.complex64 if host.is_complex() else torch.float32  # NumPy lacks bfloat16 and float8
         host = host.to(narrowest) if host.dtype.itemsize < narrowest.itemsize else host
     return host.numpy(force=True)
 
 
-def _elements(matrix: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+def _indexed_pieces(matrix: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Pieces of a matrix as rows, columns and numbers on the host, which broadcast together."""
     if matrix.is_sparse:
         entries = matrix.coalesce().cpu()
@@ -158,7 +163,7 @@ def _elements(matrix: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor
             yield top + rows[:, None], left + columns, piece
 
 
-def _cell(element: Any) -> float | Literal["nan", "inf", "-inf"]:
+def _json_number(element: Any) -> float | Literal["nan", "inf", "-inf"]:
     if isinstance(element, np.complexfloating):
         element = abs(element.astype(np.complex128))
     number = float(str(element) if isinstance(element, np.floating) else element)  # float32's 0.1 stays short
