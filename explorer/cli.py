@@ -15,6 +15,7 @@ from explorer.binder import folder, link, notebook
 from explorer.graph.errors import ExplorerError, ExplorerValueError
 from explorer.graph.file import SUFFIX
 from explorer.graph.view import Notice, Overview
+from explorer.readers.formats import ANY_FORMAT
 from explorer.render.export import SUFFIXES
 from explorer.render.report import coverage_lines, notice_line
 from explorer.runtime.core import distributed
@@ -76,11 +77,11 @@ def _parser() -> argparse.ArgumentParser:
         type=lambda word: word.strip().lower(),
         help=f"exit with status {_FAILED} if there is a finding of this severity or worse",
     )
-    show = commands.add_parser("show", help="open a trace, TorchScript or .pt2 file in the browser")
-    export = commands.add_parser("export", help="write a trace, TorchScript or .pt2 file as a page or a picture")
+    show = commands.add_parser("show", help="open a saved trace or program in the browser")
+    export = commands.add_parser("export", help="write a saved trace or program as a page or a picture")
     export.add_argument("-o", "--output", required=True, help=f"the file to write; {formats}")
     for reading in (show, export):
-        reading.add_argument("file", help="a .explorer.json, .pt2 or TorchScript file")
+        reading.add_argument("file", help=ANY_FORMAT)
         reading.add_argument("--trust", action="store_true", help="load TorchScript, which can run the file's code")
     for writing in (run, export):
         writing.add_argument("--no-source", dest="source", action="store_false", help="leave source text out")

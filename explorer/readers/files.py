@@ -38,7 +38,7 @@ def load_module(path: PathLike, *, trust: bool) -> nn.Module:
     path = as_path(path)
     kind = formats.identify(path)
     if kind != "torchscript":
-        what = "a torch.export archive" if kind == "pt2" else "JSON"
+        what = "JSON" if kind == "trace" else formats.FORMAT_NAMES[kind]
         raise ExplorerValueError(f"{path} is {what}, not TorchScript. See its graph with explorer.load(path).")
     if trust is not True:
         raise ExplorerValueError(

@@ -8,12 +8,19 @@ from typing import Literal
 from explorer.graph.errors import ExplorerValueError
 
 FileFormat = Literal["trace", "pt2", "torchscript"]
+FORMAT_NAMES: dict[FileFormat, str] = {
+    "trace": "a saved trace (.explorer.json)",
+    "torchscript": "a TorchScript archive",
+    "pt2": "a torch.export archive (.pt2)",
+}
+*_FIRST_NAMES, _LAST_NAME = FORMAT_NAMES.values()
+ANY_FORMAT = f"{', '.join(_FIRST_NAMES)} or {_LAST_NAME}"
 
 MAX_UNPACKED = 128 << 20  # bytes of graph and code in an archive; weights do not count
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, NotImplementedError, RuntimeError, ValueError)
 
 _HEAD = 1 << 20
-_OPENS = "A saved trace (.explorer.json), a TorchScript archive or a torch.export archive (.pt2) can be opened."
+_OPENS = f"{ANY_FORMAT[0].upper()}{ANY_FORMAT[1:]} can be opened."
 _USE_WEIGHTS = "It holds no graph. Load it into your model, then use explorer.Model(model) or trace a run."
 
 
