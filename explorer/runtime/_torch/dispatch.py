@@ -21,7 +21,7 @@ function_mode_stack: Callable[[], list[Any]] = torch.overrides._get_current_func
 
 
 class ObservingMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode that only looks on, and that the compiler can ignore."""
+    """A dispatch mode that changes no result, and that the compiler can ignore."""
 
     supports_higher_order_operators = True
 
@@ -40,7 +40,7 @@ def no_modes() -> contextlib.AbstractContextManager[object]:
 
 
 def torch_function_restorer() -> Callable[[], object]:
-    """A function that turns `__torch_function__` back to what it is now. Older torch has no way, and it does nothing.
+    """A function that restores whether `__torch_function__` is enabled. On older torch it does nothing.
 
     From Python 3.14, an interrupt can land after `with no_torch_function()` is entered and before its exit is assured.
     """

@@ -1,4 +1,4 @@
-"""Lets Dynamo capture graphs for a backend of ours, apart from what it knows of the user's own compilations."""
+"""Has Dynamo capture graphs for our backend, without disturbing the state of the user's own compilations."""
 
 import collections
 import re
@@ -28,9 +28,9 @@ class Verdict(NamedTuple):
 
 
 def isolate(on_removal: Callable[[Callable[[], None]], object], on_verdict: Callable[[Verdict], None]) -> None:
-    """Until the function that `on_removal` is given runs, Dynamo starts afresh. Then it gets back what it knew.
+    """Give Dynamo a fresh state, and register with `on_removal` the function that restores the old state.
 
-    Otherwise the sizes that we let it see would make the user's next compilation dynamic.
+    Otherwise the sizes that Dynamo sees during the trace would make the user's next compilation dynamic.
     """
     from torch._dynamo import config, convert_frame, pgo, utils
 
@@ -40,9 +40,10 @@ def isolate(on_removal: Callable[[Callable[[], None]], object], on_verdict: Call
     in_use = {id(code): _cache_size(code) for code in _codes_seen()}
 
     def forget() -> None:
-        """Dynamo notes on a code object how to treat it. Only where the user's graphs are cached must that stay.
+        """Reset what Dynamo has stored on code objects, except where it has cached graphs of the user's.
 
-        With a single cache our graphs count towards the user's limit. Compiling again is better than reaching it.
+        Older torch has one cache, so our graphs count towards the user's recompile limit. A crowded cache is reset
+        too, since compiling again is better than reaching that limit.
         """
         for code in _codes_seen():
             before, size = in_use.get(id(code), 0), _cache_size(code)

@@ -12,6 +12,8 @@ from torch.optim import optimizer as _optimizer
 MemberKind = Literal["parameter", "buffer", "module"]
 REGISTRIES: dict[MemberKind, str] = {"parameter": "_parameters", "buffer": "_buffers", "module": "_modules"}
 BOOKKEEPING = frozenset(vars(torch.nn.Module()))  # the attributes that every module has
+# Those of them that hold its members and hooks.
+MODULE_TABLES = frozenset(name for name, value in vars(torch.nn.Module()).items() if isinstance(value, dict | set))
 COMPILE_ATTRIBUTES = frozenset({"_compiled_call_impl", "__overloads__"})  # `Module.compile` and TorchScript add these
 # The names under which wrappers hold the real module. `state_dict` leaves out checkpointing's and FSDP's.
 WRAPPED_CHILDREN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -20,6 +22,8 @@ COMPILED_CHILD = "_orig_mod"
 # A module's `__dict__`, past any property of that name. It raises TypeError for anything else.
 module_vars: Callable[[Any], dict[str, Any]] = vars(torch.nn.Module)["__dict__"].__get__
 forward_hooks_of: Callable[[Any], dict[int, Any]] = operator.attrgetter("_forward_hooks")
+_registries_in = operator.itemgetter(*REGISTRIES.values())
+_WITH_DROPOUT = (torch.nn.MultiheadAttention, torch.nn.RNNBase)
 
 
 def hook_count(module: Any) -> int:
@@ -30,11 +34,11 @@ def hook_count(module: Any) -> int:
 
 def dropout_rate(module: Any) -> float | None:
     """The share of units that one of torch's own modules drops in training mode. None if it drops none."""
-    cls, stored = type(module), module_vars(module)
+    cls = type(module)
     if issubclass(cls, _DropoutNd):
-        rate = stored.get("p")
-    elif issubclass(cls, torch.nn.MultiheadAttention | torch.nn.RNNBase) and stored.get("num_layers") != 1:
-        rate = stored.get("dropout")
+        rate = module_vars(module).get("p")
+    elif issubclass(cls, _WITH_DROPOUT) and module_vars(module).get("num_layers") != 1:
+        rate = module_vars(module).get("dropout")
     else:
         return None
     return float(rate) if isinstance(rate, int | float) and rate > 0 else None
@@ -47,6 +51,14 @@ def registered(module: Any, kind: MemberKind) -> Any:
         stored = module_vars(stored["_actual_script_module"])
     found = stored.get(REGISTRIES[kind])
     return {} if found is None else found
+
+
+def all_registered(module: Any) -> tuple[Any, Any, Any]:
+    """A module's parameters, buffers and children, each as `registered` gives them."""
+    try:
+        return _registries_in(module_vars(module))  # type: ignore[no-any-return]
+    except KeyError:
+        return registered(module, "parameter"), registered(module, "buffer"), registered(module, "module")
 
 
 def is_persistent(module: Any, buffer: str) -> bool:

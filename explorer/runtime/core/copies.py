@@ -15,16 +15,18 @@ CHECK_BUDGET = 2048 * MIB  # with `check=True`, whose experiments replay the ste
 
 def copy_of(tensor: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
     """A detached copy, with the same strides where that costs little: kernels are chosen by them."""
-    device = tensor.device if device is None or tensor.is_meta else torch.device(device)
+    source = tensor.device
+    device = source if device is None or tensor.is_meta else torch.device(device)
     if is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
     with torch.no_grad():
-        if type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested:
+        is_dense = type(tensor) in PLAIN_TENSORS and tensor.layout == torch.strided and not tensor.is_nested
+        if is_dense and not tensor.is_contiguous() and not tensor.is_quantized:
             span = span_of(tensor)
-            if not tensor.is_contiguous() and not tensor.is_quantized and 0 < span <= 4 * tensor.numel():
+            if 0 < span <= 4 * tensor.numel():
                 flat = tensor.as_strided((span,), (1,)).to(device, copy=True)
                 return flat.as_strided(tensor.shape, tensor.stride())
-        return tensor.clone() if tensor.device == device else tensor.to(device)
+        return tensor.clone() if source == device else tensor.to(device)
 
 
 class Copies:
@@ -38,7 +40,10 @@ class Copies:
         self._device, self._used, self._in_storages = device, 0, 0
 
     def keep(self, value: int, tensor: torch.Tensor, limit: int | None = None) -> None:
-        """Copy a tensor if it fits. Without a `limit` on all copies together, the latest storages make way for it."""
+        """Copy a tensor if all copies together then fit the `limit`.
+
+        Without a limit the budget applies, and the latest copies of whole storages are dropped to make room.
+        """
         if value in self.tensors or value in self.left_out or is_released(tensor) or _is_capturing(tensor.device):
             return
         size = 0 if tensor.is_meta else nbytes(tensor) or 0

@@ -32,8 +32,8 @@ Checksum = int | Tensor
 class Fingerprint(msgspec.Struct, gc=False):
     """A checksum for each dense part of a tensor."""
 
-    sample: list[Checksum]  # of at most SAMPLE_BYTES, for checks that must be quick
-    whole: list[Checksum] | None  # None where the sample covers everything, or where only a sample was wanted
+    sample: tuple[Checksum, ...]  # of at most SAMPLE_BYTES, for checks that must be quick
+    whole: tuple[Checksum, ...] | None = None  # None where the sample covers everything, or is all that was wanted
 
 
 class Fingerprinter:
@@ -46,20 +46,20 @@ class Fingerprinter:
         self, tensor: Tensor | torch.UntypedStorage, *, whole: bool = True, memory: range | None = None
     ) -> Fingerprint | None:
         """A tensor's fingerprint, or None if its memory cannot be read. `memory` is its `memory_of`, if known."""
-        if memory and isinstance(tensor, Tensor) and tensor.is_cpu:  # the usual case, by a shorter way
+        if memory and isinstance(tensor, Tensor) and tensor.is_cpu:  # a shortcut for the usual case
             start, size = memory.start, len(memory)
-            rest: list[Checksum] | None = (
-                [hash_memory(start, size, MAX_BYTES)] if whole and size > SAMPLE_BYTES else None
+            sample: tuple[Checksum, ...] = (hash_memory(start, size, SAMPLE_BYTES),)
+            return Fingerprint(
+                sample, (hash_memory(start, size, MAX_BYTES),) if whole and size > SAMPLE_BYTES else None
             )
-            return Fingerprint([hash_memory(start, size, SAMPLE_BYTES)], rest)
         try:
             spans = list(map(_span, _dense_parts(tensor))) if isinstance(tensor, Tensor) else [(tensor, 0, len(tensor))]
-            sample = [self._checksum(*span, SAMPLE_BYTES) for span in spans]
+            sample = tuple(self._checksum(*span, SAMPLE_BYTES) for span in spans)
             if whole and any(size > SAMPLE_BYTES for _, _, size in spans):
-                return Fingerprint(sample, [self._checksum(*span, MAX_BYTES) for span in spans])
+                return Fingerprint(sample, tuple(self._checksum(*span, MAX_BYTES) for span in spans))
         except (RuntimeError, TypeError):  # NotImplementedError is a RuntimeError
             return None
-        return Fingerprint(sample, None)
+        return Fingerprint(sample)
 
     def differs(self, tensor: Tensor | torch.UntypedStorage, then: Fingerprint | None, *, whole: bool) -> bool:
         """Whether a tensor is known to hold other data than it did. This reads from its device."""
@@ -99,7 +99,7 @@ class Fingerprinter:
 
 
 def memory_of(tensor: Tensor) -> range | None:
-    """The addresses that a plain dense tensor reaches over."""
+    """The addresses from a plain dense tensor's first byte to its last. None for any other tensor."""
     if type(tensor) not in PLAIN_TENSORS or tensor.layout is not torch.strided or tensor.is_meta:
         return None
     try:
@@ -122,7 +122,7 @@ def _dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _span(tensor: Tensor) -> tuple[torch.UntypedStorage, int, int]:
-    """A dense tensor's storage, its first byte there, and how many bytes it reaches over."""
+    """A dense tensor's storage, and the offset and length in bytes of the tensor's part of it."""
     if type(tensor) not in PLAIN_TENSORS and has_torch_dispatch(tensor):
         raise TypeError("A wrapper has no memory of its own.")
     storage = tensor.untyped_storage()
@@ -130,7 +130,8 @@ def _span(tensor: Tensor) -> tuple[torch.UntypedStorage, int, int]:
         return storage, 0, storage.nbytes()
     start = int(tensor.storage_offset()) * tensor.itemsize
     size = tensor.nbytes if tensor.is_contiguous() else span_of(tensor) * tensor.itemsize
-    return storage, start, max(0, min(size, storage.nbytes() - start))  # sharding shrinks storages under their tensors
+    available = storage.nbytes() - start  # sharding shrinks storages under their tensors
+    return storage, start, size if size <= available else max(0, available)
 
 
 def bytes_at(address: int, size: int) -> memoryview:

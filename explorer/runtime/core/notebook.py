@@ -42,7 +42,7 @@ def cell_number(filename: str) -> int | None:
 
 
 def _number_in_ipython_7(running: Any, filename: str) -> int | None:
-    """It keeps no numbers, and a kernel names a file after its text. So take the last cell that had this text."""
+    """IPython 7 does not map files to cells, and a kernel names each file after its text. Search the cells for that."""
     if filename not in getattr(linecache, "_ipython_cache", ()):
         return None
     if numbered := re.match(r"<ipython-input-(\d+)-", filename):
@@ -167,9 +167,9 @@ def paths_read(cell: ast.AST) -> tuple[Path, ...]:
                 return Path(parent, "item", key)
         return None
 
-    nodes = sorted((node for node in ast.walk(cell) if isinstance(node, ast.expr)), key=_place)
+    nodes = sorted((node for node in ast.walk(cell) if isinstance(node, ast.expr)), key=_start_of)
     return tuple(dict.fromkeys(filter(None, map(path, nodes))))
 
 
-def _place(node: ast.expr) -> tuple[int, int]:
+def _start_of(node: ast.expr) -> tuple[int, int]:
     return node.lineno, node.col_offset

@@ -32,8 +32,8 @@ _RUNNING_STATISTICS = {
 STATISTICS = ("running_mean", "running_var")
 # Other arguments that kernels write without saying so.
 _UNDECLARED_WRITES = {"_cudnn_rnn": ("dropout_state",), "miopen_rnn": ("dropout_state",)}
-# The position from which an operator's results are only its notes for backward: padded with infinities, as
-# memory-efficient attention's logsumexp is, or partly uninitialised. They have no meaningful statistics.
+# The position of an operator's first result that is only a workspace for its backward. Statistics of these would
+# mislead: they are partly uninitialised or, like memory-efficient attention's logsumexp, padded with infinities.
 _FIRST_WORKSPACE = {
     "_scaled_dot_product_efficient_attention": 1,
     "_scaled_dot_product_flash_attention": 1,
@@ -67,13 +67,16 @@ class Operator:
         self.collective = namespace in _COLLECTIVES
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.dynamic = torch.Tag.dynamic_output_shape in tags
-        self.view = bool(getattr(func, "is_view", False)) or aten == "_unsafe_view"  # but `to` and such may copy
+        # It may return a view. Some, such as `to` and `reshape`, may copy instead.
+        self.view = bool(getattr(func, "is_view", False)) or aten == "_unsafe_view"
         self.detach = aten == "detach"
-        # The last operator before `.numpy()` hands the memory over. Only inference mode shows the second.
+        # `.numpy()` is no operator, but issues `detach` last or, in inference mode, `resolve_neg`.
         self.precedes_numpy = aten in ("detach", "resolve_neg")
         self.constant = aten in ("lift_fresh", "lift_fresh_copy")
         self.adopts_storage = aten == "set_" and "Storage" in self.name
-        self.wraps_sparse = aten.lstrip("_").startswith("sparse_") and "_tensor" in aten  # around its arguments' memory
+        self.wraps_sparse = (
+            aten.lstrip("_").startswith("sparse_") and "_tensor" in aten
+        )  # it shares its arguments' memory
         self.uninitialised = aten in _UNINITIALISED
         self.factory = aten.endswith("_like") or aten.startswith("new_")  # it reads only its input's shape
         self.first_workspace = _FIRST_WORKSPACE.get(aten)
@@ -86,14 +89,13 @@ class Operator:
         )
         self.writes_first = bool(written) and written[0].name == arguments[0].name
         self.writes = bool(self.written or self.training_flag)
+        self.writes_only_first = self.writes_first and len(self.written) == 1 and not self.training_flag  # as `add_`
         # Under any dispatch mode torch stops counting writes to these lists, which would hide an autograd error.
         self.uncounted = tuple(
             argument.name
             for argument in written
             if aten and isinstance(argument.type, torch.ListType) and (aten.startswith("_foreach_") or argument.is_out)
         )
-        # The recorder's one test for everything that most operators do not need.
-        self.special = self.random or self.collective
 
     def bind(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name."""
@@ -113,7 +115,7 @@ class Operator:
 
     def written_tensors(self, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
         """The tensors that this call overwrites."""
-        if self.writes_first and len(self.written) == 1 and args:  # the usual in-place operator
+        if self.writes_only_first and args:
             return tensors_in(args[0])
         bound = self.bind(args, kwargs)
         return [tensor for name in self.written_arguments(bound) for tensor in tensors_in(bound.get(name))]

@@ -1,4 +1,7 @@
-"""The way from a variable to an object, kept in place of the object. Following one runs none of the user's code."""
+"""A `Path` says how to reach an object from a variable, so that a trace need not keep the object alive.
+
+Following a path runs none of the user's code: no property, `__getattr__` or `__getitem__`.
+"""
 
 import collections
 import functools
@@ -17,7 +20,7 @@ Step = Literal[
     "variable",  # of the traced code's scope
     "global",  # of another module; the key is its name and the variable's
     "given",  # by `captures=`; the key is the name and the callable
-    "local",  # of some function on the way, which cannot be asked later
+    "local",  # a variable of a function that the traced code called; it cannot be looked up later
     "unnamed",  # nothing leads here, and the key only describes it
     # And goes on with these:
     "attribute",
@@ -37,7 +40,7 @@ Step = Literal[
 ]
 
 
-class Path(msgspec.Struct, frozen=True, array_like=True):
+class Path(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One step from the object at `parent`. `model.head.weight` is three of them."""
 
     parent: "Path | None"
@@ -94,10 +97,10 @@ def sequence_type(cls: type) -> Any:
 def follow(owner: Any, step: Step, key: Any) -> Any:
     """The object that one step leads to."""
     match step:
-        case "attribute":
-            return attributes_of(owner)[key]
         case "module" | "parameter" | "buffer":
             return registered(owner, step)[key]
+        case "attribute":
+            return attributes_of(owner)[key]
         case "item" | "state":
             if issubclass(type(owner), collections.UserDict):
                 owner = attributes_of(owner)["data"]

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from explorer.runtime.core import notebook
-from explorer.runtime.core.paths import Path, follow, root_of, text_of
+from explorer.runtime.core.paths import Path, Step, follow, root_of, text_of
 from explorer.runtime.core.source import origin_of, short_name
 
 
@@ -23,7 +23,8 @@ class Scope:
         self.is_function = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
         self.is_launcher = origin_of(frame.f_code.co_filename) == "machinery"  # the user's script is yet to start
         self._locals = {} if self.is_function else frame.f_locals
-        self.anchors: dict[int, tuple[Path, weakref.ref[Any]]] = {}  # modules and optimizers, by their path's id
+        # Modules and optimizers by their path's id, so that they can be found once a function's variables are gone.
+        self.anchors: dict[int, tuple[Path, weakref.ref[Any]]] = {}
         self._frame = id(frame)
         self._cell = notebook.running_cell(self.globals)
         self.is_cell = self._cell is not None and not self.is_function
@@ -37,7 +38,7 @@ class Scope:
         return frame
 
     def locals(self) -> dict[str, Any]:
-        """Its own variables; none once a function has returned."""
+        """The frame's local variables. A function has none once it has returned."""
         frame = self.frame() if self.is_function else None
         return variables_of(frame) if frame else self._locals
 
@@ -60,7 +61,7 @@ class Scope:
         return self._cell is not None and self._cell == notebook.running_cell(self.globals)
 
     def has_lost(self, path: Path) -> bool:
-        """Whether a path starts at a variable of a function that cannot be asked any more."""
+        """Whether a path starts at a local variable of a function that has returned."""
         root = root_of(path)
         return root.step == "local" or (root.step == "variable" and self._is_local(root.key) and self.frame() is None)
 
@@ -77,25 +78,33 @@ class Scope:
 def resolve(path: Path, scope: Scope, known: dict[int, Any] | None = None) -> Any:
     """The object that a path leads to now. Raises LookupError if it leads nowhere.
 
-    Paths share their beginnings, so for many at one moment pass the same dict as `known`.
+    To resolve many paths at once, pass the same dict as `known`. It remembers the steps that they share.
     """
-    known = {} if known is None else known
-    if id(path) not in known:
-        known[id(path)] = _resolve(path, scope, known)
-    return known[id(path)]
-
-
-def _resolve(path: Path, scope: Scope, known: dict[int, Any]) -> Any:
-    step, key = path.step, path.key
+    if known is None:
+        known = {}
+    elif id(path) in known:
+        return known[id(path)]
+    parent, step, key = path.parent, path.step, path.key
     if id(path) in scope.anchors and scope.has_lost(path) and (anchor := scope.anchors[id(path)][1]()) is not None:
-        return anchor
+        found = anchor
+    elif parent is None:
+        found = _resolve_root(step, key, scope)
+    elif step == "forwarded":
+        found = resolve(key[1], scope, known)
+    else:
+        owner = resolve(parent, scope, known)
+        try:
+            found = follow(owner, step, resolve(key, scope, known) if step == "state" else key)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise LookupError(text_of(path)) from error
+    known[id(path)] = found
+    return found
+
+
+def _resolve_root(step: Step, key: Any, scope: Scope) -> Any:
     match step:
-        case "local" | "unnamed":
-            raise LookupError(key)
         case "variable":
             return scope.lookup(key)
-        case "forwarded":
-            return resolve(key[1], scope, known)
         case "global":
             return vars(sys.modules[key[0]])[key[1]]
         case "given":
@@ -103,12 +112,7 @@ def _resolve(path: Path, scope: Scope, known: dict[int, Any]) -> Any:
                 return key[1]()
             except Exception as error:
                 raise LookupError(key[0]) from error
-    assert path.parent is not None
-    owner = resolve(path.parent, scope, known)
-    try:
-        return follow(owner, step, resolve(key, scope, known) if step == "state" else key)
-    except (AttributeError, TypeError, ValueError) as error:
-        raise LookupError(text_of(path)) from error
+    raise LookupError(key)
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:
@@ -117,10 +121,11 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return variables
     copy = dict(variables)
-    # Before Python 3.13 this is a snapshot that the frame keeps, even after a `del`. A debugger writes it back.
+    # Before Python 3.13, `f_locals` is a snapshot that the frame keeps, so a `del` would no longer free a tensor. Empty
+    # it, unless the code holds it as `locals()`, or a debugger is on, which would write it back to the variables.
     only_the_frames = sys.getrefcount(variables) <= 3  # the frame's, ours and this call's
     if type(variables) is dict and only_the_frames and sys.gettrace() is None:
-        if sys.getprofile() is not None:  # its next call would take a new snapshot, unless this one is written back
+        if sys.getprofile() is not None:  # else calling the profile function would take a new snapshot
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
         variables.clear()
     return copy

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
-from explorer.runtime._torch.modules import hook_count, module_vars, registered
+from explorer.runtime._torch.modules import MODULE_TABLES, all_registered, hook_count, module_vars
 from explorer.runtime.core import search
 from explorer.runtime.core.paths import Path, attributes_of
 from explorer.runtime.core.scope import Scope, resolve
 from explorer.runtime.core.sizes import MIB
 
 SCALARS = (numbers.Number, str)
-STRUCTURE = "<structure>"
+STRUCTURE = "<structure>"  # among a module's settings: its class, its members' names and the number of its hooks
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 _BY_VALUE = (*SCALARS, type(None), enum.Enum, torch.dtype, torch.device)
 _MOST_PARTS = 500
@@ -31,17 +31,21 @@ def settings_of(owner: object) -> dict[str, Any]:
         groups = enumerate(attributes_of(owner).get("param_groups", ()))
         named = {f'param_groups[{at}]["{name}"]': value for at, group in groups for name, value in group.items()}
         return _plain_entries(named)
-    parameters = [name for name, tensor in registered(owner, "parameter").items() if tensor is not None]
-    structure = type(owner).__name__, list(registered(owner, "module").keys()), parameters, hook_count(owner)
-    return _plain_entries(module_vars(owner)) | {STRUCTURE: structure}
+    parameters, _, children = all_registered(owner)
+    names = [name for name, tensor in parameters.items() if tensor is not None]
+    settings = _plain_entries(module_vars(owner))
+    settings[STRUCTURE] = type(owner).__name__, tuple(children.keys()), tuple(names), hook_count(owner)
+    return settings
 
 
 def _plain_entries(entries: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in entries.items()
-        if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value)))
-    }
+    """The entries that are a number, a string, None or a tuple of those."""
+    plain = {}
+    for name in itertools.filterfalse(MODULE_TABLES.__contains__, entries):
+        value = entries[name]
+        if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+            plain[name] = value
+    return plain
 
 
 def summary_of(value: Any) -> list[Any]:

@@ -38,7 +38,7 @@ def memory_key(tensor: Tensor) -> Hashable:
         return id(tensor)
     try:
         storage, size = tensor.untyped_storage(), tensor.nbytes
-        has_data = storage.device.type != "meta"
+        has_data = not (tensor.is_meta or type(tensor) is FakeTensor)
         if not size or type(size) is not int or (has_data and not storage.data_ptr()):
             return id(tensor)
         start = tensor.data_ptr() if has_data else (address_of(storage), tensor.storage_offset())
@@ -49,9 +49,10 @@ def memory_key(tensor: Tensor) -> Hashable:
 
 
 def span_of(tensor: Tensor) -> int:
-    """How many elements of its storage a dense tensor reaches over."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return reach + 1 if tensor.numel() else 0
+    """The number of storage elements from a dense tensor's first element to its last, gaps included."""
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -82,7 +82,7 @@ class Expression(NamedTuple):
 
 
 class Source:
-    """One function's source, as far as it can be found. A text that the code was not compiled from is no source."""
+    """One function's source, as far as it can be found. A file that no longer matches the bytecode is ignored."""
 
     def __init__(self, code: CodeType) -> None:
         self.code = code
@@ -214,7 +214,7 @@ class _Text(NamedTuple):
 
 
 def _align(code: CodeType, lines: list[str]) -> _Text:
-    """Fits a file's text to code. It may not fit at all: the file was edited since, or only lends its name."""
+    """Match a file's text with compiled code. It has no lines if the file was edited since, or is not the source."""
     steps = list(dis.get_instructions(code)) if lines else []
     # Python 3.11 gives wrong columns inside some f-strings, which says nothing about the rest of the function.
     formats = (step.positions for step in steps if step.opname == "FORMAT_VALUE" and step.positions)

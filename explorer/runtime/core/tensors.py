@@ -1,4 +1,4 @@
-"""Which version of which tensor an object is, told without holding the tensor or marking it.
+"""Recognises tensors that the recording has seen before, without holding them or putting attributes on them.
 
 Any weak reference to a tensor breaks `torch.utils.swap_tensors`, and addresses are reused at once. So a tensor is
 known by its address together with its geometry and a weak reference to its storage.
@@ -39,7 +39,7 @@ class SpecialLayout(msgspec.Struct, frozen=True, gc=False):
 
 
 class Geometry(msgspec.Struct, frozen=True, gc=False):
-    """How a tensor reads its storage."""
+    """How a tensor's elements lie in its storage: what `as_strided` takes, and the dtype."""
 
     shape: Any  # a `torch.Size` or, with unknown sizes, a `Shape`
     strides: Any  # None if it is not dense, and likewise the offset
@@ -57,7 +57,7 @@ class StorageRecord(msgspec.Struct, gc=False, eq=False):
     device: str
     made: bool  # by a recorded operator
     writer: int | None  # the last operator to make or write it
-    last: int = 0  # the newest tensor record over it
+    last: int = 0  # the id of the newest `TensorRecord` that uses it
     writes: int = 0
 
 
@@ -67,7 +67,7 @@ class TensorRecord(msgspec.Struct, gc=False, eq=False):
     id: int
     storage: StorageRecord
     geometry: Geometry
-    writes: int  # to its storage, when it came to be
+    writes: int  # its storage's count of writes when this version began
     producer: int | None
     counter: int | None = None  # torch's own version counter, once it is known
     previous: int | None = None  # the version that it replaced
@@ -107,7 +107,7 @@ def _size(size: int | torch.SymInt) -> Dim:
 
 
 def storage_and_geometry(tensor: Tensor) -> tuple[Any, Geometry]:
-    """A tensor's storage, and how it reads it."""
+    """A tensor's storage and its `Geometry`, for any kind of tensor."""
     cls = type(tensor)
     if cls in PLAIN_TENSORS or (cls is FakeTensor and not has_symbolic_sizes(tensor)):
         try:
@@ -153,7 +153,7 @@ def view_of_storage(storage: torch.UntypedStorage, geometry: Geometry) -> Tensor
 
 
 class TensorTracker:
-    """Every version of every tensor that a recording has met."""
+    """Holds a record for each version of each tensor that a recording has seen, and one for each storage."""
 
     def __init__(self, on_new: Callable[[TensorRecord, Tensor], None] | None = None) -> None:
         self.records: list[TensorRecord] = []
@@ -161,8 +161,9 @@ class TensorTracker:
         self.freed: list[weakref.ref[Any]] = []  # the storages' `ref`s, in the order they died
         self._on_new, self._on_death = on_new, self.freed.append
         self._by_address: dict[int, TensorRecord] = {}  # an entry may be a dead tensor's
-        self._storages: dict[int, StorageRecord] = {}  # by the storage's id, likewise
-        self._watched: dict[int, weakref.ref[Any]] = {}  # by the storage's id, likewise
+        # These two go by the storage's id, and their entries may be dead too.
+        self._storages: dict[int, StorageRecord] = {}
+        self._watched: dict[int, weakref.ref[Any]] = {}
         self._geometries: dict[Geometry, Geometry] = {}  # equal ones are stored once
 
     def find(self, tensor: Tensor) -> TensorRecord | None:
@@ -175,46 +176,56 @@ class TensorTracker:
             known = self._storages.get(id(storage))
             if known is None or not known.made or known.ref() is not storage:
                 return None
-            # Another object over memory made here, as `nn.Parameter(t)` and `p.data = t` give without an operator.
+            # A new tensor object on a storage that an operator made, as after `nn.Parameter(t)` or `p.data = t`.
             record = self.records[known.last]
             if record.geometry != geometry:
                 return self._add(tensor, known, geometry, known.writer, record)
             self._by_address[address_of(tensor)] = record
-            record.counter = sys.maxsize  # the two objects count their versions apart
+            record.counter = sys.maxsize  # each object has its own counter, so neither can be trusted
         return record if record.writes == record.storage.writes else self.after_alias_write(tensor, record)
 
     def last_seen(self, tensor: Tensor) -> TensorRecord | None:
-        """The version that a tensor last had, by its memory alone. Cheaper than `find`, and adds nothing."""
+        """A tensor's latest record. Unlike `find`, this checks only address and storage, and never adds a record."""
         record = self._by_address.get(address_of(tensor))
-        return record if record is not None and record.storage.ref() is storage_of(tensor) else None
+        if record is None or record.storage.ref() is not storage_of(tensor):
+            return None
+        return record
 
     def after_alias_write(self, tensor: Tensor, record: TensorRecord) -> TensorRecord:
         """The version that follows from a write through another view of the same memory."""
         return self._add(tensor, record.storage, record.geometry, record.storage.writer, record)
 
     def add_capture(self, tensor: Tensor, previous: TensorRecord | None = None) -> TensorRecord:
-        """A version that no recorded operator made."""
+        """Add a version that no recorded operator made. If it was written unseen, it replaces `previous`."""
         storage, geometry = storage_and_geometry(tensor)
         known = self._storages.get(id(storage))
         if known is None or known.ref() is not storage:
-            known = self._add_storage(tensor, storage, None)
+            ref = self._watched.get(id(storage))
+            known = self._add_storage(tensor, storage, None, ref if ref and ref() is storage else None)
         record = self._add(tensor, known, geometry, None, previous)
         if previous is None:
             record.writes = 0
         return record
 
-    def add_output(self, tensor: Tensor, op: int, previous: TensorRecord | None = None) -> TensorRecord:
-        """The version that operator `op` returned or, replacing `previous`, wrote."""
+    def add_output(self, tensor: Tensor, op: int) -> TensorRecord:
+        """Add a tensor that operator `op` returned."""
         storage, geometry = storage_and_geometry(tensor)
         known = self._storages.get(id(storage))
         if known is None or known.ref() is not storage:
-            is_same = previous is not None and previous.storage.ref() is storage
-            known = previous.storage if previous and is_same else self._add_storage(tensor, storage, op)
-        if previous is not None:
-            known.writes += 1
-            known.writer = op
-            if geometry != previous.geometry:
-                known.nbytes = _storage_bytes(tensor, storage)
+            known = self._add_storage(tensor, storage, op, None)
+        return self._add(tensor, known, geometry, op, None)
+
+    def add_write(self, tensor: Tensor, op: int, previous: TensorRecord) -> TensorRecord:
+        """Add the version that operator `op` wrote over `previous`."""
+        storage, geometry = storage_and_geometry(tensor)
+        known = self._storages.get(id(storage))
+        if known is None or known.ref() is not storage:
+            is_same = previous.storage.ref() is storage  # true of tensors without a storage, such as sparse ones
+            known = previous.storage if is_same else self._add_storage(tensor, storage, op, None)
+        known.writes += 1
+        known.writer = op
+        if geometry != previous.geometry:
+            known.nbytes = _storage_bytes(tensor, storage)
         return self._add(tensor, known, geometry, op, previous)
 
     def made_memory_at(self, address: int) -> bool:
@@ -224,9 +235,9 @@ class TensorTracker:
         return any(0 <= address - storage.data_ptr() < storage.nbytes() for storage in with_data)
 
     def watch(self, storage: Any) -> weakref.ref[Any] | None:
-        """A reference that joins `freed` when a storage dies, and is its record's `ref` if it gets one.
+        """Watch a storage that no operator has used, and give the weak reference that joins `freed` when it dies.
 
-        None if the storage is being watched already.
+        If the storage gets a record later, that has the same reference. None if it is being watched already.
         """
         known, watched = self._storages.get(id(storage)), self._watched.get(id(storage))
         if (known and known.ref() is storage) or (watched and watched() is storage):
@@ -235,7 +246,7 @@ class TensorTracker:
         return ref
 
     def stop(self) -> list[int | None]:
-        """The ids of the storages that have died, in that order; None for one that was only watched."""
+        """The ids of the storages that were freed, in order. None stands for a storage that no operator used."""
         ids = {id(storage.ref): storage.id for storage in self.storages}
         dead = [ids.get(id(ref)) for ref in self.freed[:]]
         self.freed.clear()
@@ -259,13 +270,17 @@ class TensorTracker:
             self._on_new(record, tensor)
         return record
 
-    def _add_storage(self, tensor: Tensor, storage: Any, maker: int | None) -> StorageRecord:
-        ref = self._watched.get(id(storage)) if maker is None else None
-        if ref is None or ref() is not storage:
-            ref = weakref.ref(storage, self._on_death)
-        device = "cpu" if tensor.is_cpu else str(tensor.device)
+    def _add_storage(
+        self, tensor: Tensor, storage: Any, maker: int | None, ref: weakref.ref[Any] | None
+    ) -> StorageRecord:
+        """`maker` is the operator that made the storage, and `ref` is what `watch` gave for it."""
         record = StorageRecord(
-            len(self.storages), ref, _storage_bytes(tensor, storage), device, maker is not None, maker
+            len(self.storages),
+            ref or weakref.ref(storage, self._on_death),
+            _storage_bytes(tensor, storage),
+            "cpu" if tensor.is_cpu else str(tensor.device),
+            maker is not None,
+            maker,
         )
         self.storages.append(record)
         if storage is not _NO_STORAGE:

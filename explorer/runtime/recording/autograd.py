@@ -1,4 +1,4 @@
-"""Which autograd node each operator made, what it saved, and when backward let go of that."""
+"""Which autograd node each operator made, which tensors the node saved, and when backward released them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,11 +20,11 @@ from explorer.runtime.core.tensors import TensorRecord, TensorTracker
 from explorer.runtime.recording.log import AutogradLog
 from explorer.runtime.recording.records import FunctionCall, OpRecord
 
-_DEEP = 2000  # nodes in a row; some 20,000 overflow the stack
+_DEEP = 2000  # a chain of more nodes needs `_keep_destruction_shallow`; at about 20,000 the stack overflows
 
 
 def _ancestors(node: Any, limit: int = 200) -> Iterator[Any]:
-    """A node and some of those that its gradient would flow to, nearest first."""
+    """A node, and up to about `limit` of the nodes that its gradient flows to, nearest first."""
     queue = [node]
     for node in queue:
         yield node
@@ -33,20 +33,22 @@ def _ancestors(node: Any, limit: int = 200) -> Iterator[Any]:
 
 
 def _keep_destruction_shallow(node: Any) -> None:
-    """From torch 2.13, a node that Python has seen frees its predecessors recursively, and a long chain crashes.
+    """Keep a long chain of nodes from overflowing the stack when it is freed.
 
-    Held by a Python container too, they are freed by the interpreter, which does not recurse without bound.
+    From torch 2.13, a node that Python has seen frees its predecessors recursively. If a Python container holds them
+    too, the interpreter frees them, and it bounds its own recursion.
     """
     node.metadata["explorer"] = node.next_functions
 
 
 class AutogradTracker:
-    """The autograd nodes of a recording: which operator made each, what it holds, and when it let go."""
+    """Fills an `AutogradLog`. It holds no node, since that would keep the saved tensors alive."""
 
     def __init__(self, ops: list[OpRecord], tensors: TensorTracker) -> None:
         self.log = AutogradLog()
         self._ops, self._tensors, self._made_by = ops, tensors, self.log.made_by
-        self._depths: dict[int, int] = {}  # by storage, once there are enough nodes for a deep chain
+        self._records = tensors.records
+        self._depths: dict[int, int] = {}  # the length of each storage's history; counted only past `_DEEP` nodes
         self._unrecorded_nodes = 0
 
     def note_outputs(self, op: int, outputs: list[torch.Tensor]) -> None:
@@ -58,24 +60,24 @@ class AutogradTracker:
             node = (tensor if base is None else base).grad_fn
             if node is None:
                 continue
-            self._tensors.records[op_record.outputs[position]].requires_grad = True
+            self._records[op_record.outputs[position]].requires_grad = True
             key, slots = describe_node(node)
             if key in self._made_by:
                 continue
             self._made_by[key], op_record.node = op, key.name
             if slots:
-                self.log.saves += [(op, *held) for held in self._held_by(node, slots)]
+                for name, value in self._saved_by(node, slots):
+                    self.log.saves.append((op, name, value))
             if len(self._made_by) > _DEEP:
                 self._note_depth(op_record, node)
 
     def note_requires_grad(self, record: TensorRecord, tensor: torch.Tensor) -> None:
-        """Note that a tensor needs a gradient after all, as the output of a Function does once it has returned."""
+        """Note that a tensor now requires grad. A Function's output does so only once `apply` has returned."""
         op_record = None if record.producer is None else self._ops[record.producer]
         if op_record is not None and op_record.grad_mode == "function":
-            node = tensor.grad_fn
-            if node is not None and (call := self._function_call_of(node)) is None:
-                return  # the history of what it overwrote: the Function is still running
-            if node is not None and call is not None:
+            if (node := tensor.grad_fn) is not None:
+                if (call := self._function_call_of(node)) is None:
+                    return  # the Function is still running, and this is the node of an input that it has overwritten
                 call.outputs[tensor.output_nr] = record.id
         elif op_record is not None and base_of(tensor) is None and (node := tensor.grad_fn) is not None:
             key = describe_node(node)[0]  # TorchScript gives a whole run of operators one node, afterwards
@@ -114,36 +116,35 @@ class AutogradTracker:
             _keep_destruction_shallow(node)
 
     def _function_call_of(self, node: Any) -> FunctionCall | None:
-        """The recorded Function call that a node belongs to. What it holds is read the first time."""
+        """The recorded Function call that a node belongs to. The first time, this also reads what the node saved."""
         call = self.log.function_calls.get(sequence_nr_of(node))
         function = function_of_node(node)
         if call is None or not issubclass(function, call.function):
             return None
         if call.saves is None:
-            call.function = function  # a frame may have shown only a class that it extends
-            call.saves = self._held_by(node, describe_node(node)[1])
-            for name, held in vars(node).items():
-                found = [self._value(tensor) for tensor in tensors_in(held)]
-                call.saves += [(f"ctx.{name}", value) for value in found if value is not None]
+            call.function = function  # the frame of an inherited `forward` shows only the base class
+            call.saves = self._saved_by(node, describe_node(node)[1])
+            for name, attribute in vars(node).items():
+                self._add_saves(call.saves, f"ctx.{name}", attribute)
         return call
 
-    def _held_by(self, node: Any, slots: tuple[tuple[str, str], ...]) -> list[tuple[str, int]]:
-        """The values that a node holds, by name. One that a hook has packed counts as what it was packed into."""
-        found = []
+    def _saved_by(self, node: Any, slots: tuple[tuple[str, str], ...]) -> list[tuple[str, int]]:
+        """The name and id of each tensor that a node has saved. After a pack hook, those are what the hook returned."""
+        saves: list[tuple[str, int]] = []
         for attribute, name in slots:
             try:
-                held = getattr(node, attribute)
-            except RuntimeError:  # a list, after backward has freed it
+                saved = getattr(node, attribute)
+            except RuntimeError:  # a saved list, after backward has freed it
                 continue
-            for index, member in enumerate(held) if type(held) is tuple else ((None, held),):
-                if member is None or (data := member.data) is None:
-                    continue
-                for tensor in (data,) if type(data) in PLAIN_TENSORS else tensors_in(data):
-                    if (value := self._value(tensor)) is not None:
-                        found.append((name if index is None else f"{name}[{index}]", value))
-        return found
+            if type(saved) is tuple:
+                for index, member in enumerate(saved):
+                    self._add_saves(saves, f"{name}[{index}]", member and member.data)
+            elif saved is not None and (data := saved.data) is not None:
+                self._add_saves(saves, name, data)
+        return saves
 
-    def _value(self, tensor: torch.Tensor) -> int | None:
-        """The value that a saved tensor is. A Python number that autograd wrapped is none."""
-        record = self._tensors.last_seen(tensor) or self._tensors.find(tensor)
-        return None if record is None else record.id
+    def _add_saves(self, saves: list[tuple[str, int]], name: str, data: Any) -> None:
+        """Add the tensors in `data` that have a record. A Python number that autograd has wrapped has none."""
+        for tensor in (data,) if type(data) in PLAIN_TENSORS else tensors_in(data):
+            if record := self._tensors.last_seen(tensor) or self._tensors.find(tensor):
+                saves.append((name, record.id))

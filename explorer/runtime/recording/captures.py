@@ -1,4 +1,4 @@
-"""Tensors that the traced code uses but did not make, and the evidence that some came through a gap."""
+"""Tensors that no recorded operator made: captures, and the results of work that the recorder could not see."""
 
 import threading
 import weakref
@@ -33,15 +33,15 @@ def _threads() -> set[int]:
 
 
 def _is_untouched(capture: CaptureRecord, tensor: Tensor) -> bool:
-    """Whether a name still leads to the captured tensor, and nothing was seen to write it or lend it to NumPy."""
+    """Whether `tensor` is the captured one, no operator has written it, and `.numpy()` was not called on it."""
     record, storage = capture.tensor, storage_of(tensor)
     is_same = address_of(tensor) == capture.address and record.storage.ref() is storage
-    is_lent = type(storage) is torch.UntypedStorage and not (storage.resizable() or capture.is_borrowed)
-    return is_same and record.storage.writes == record.writes and not is_lent
+    went_to_numpy = type(storage) is torch.UntypedStorage and not (storage.resizable() or capture.is_borrowed)
+    return is_same and record.storage.writes == record.writes and not went_to_numpy
 
 
 class CaptureTracker:
-    """Names each outside tensor on its first use, or keeps a copy of it."""
+    """Notes each capture at its first use: its name and a fingerprint or, if it has no name, a copy for replay."""
 
     def __init__(
         self,
@@ -58,46 +58,46 @@ class CaptureTracker:
         )
         self._ops, self._tensors, self._names, self._autograd, self._watcher = ops, tensors, names, autograd, watcher
         self._fingerprinter = Fingerprinter()
-        self._lent_to_numpy: list[int] = []  # since a tensor last came back from there
+        self._sent_to_numpy: list[int] = []  # ids, since the last tensor that came from NumPy
+        # For the storage of each output of a module call on another thread: the ids of that call's inputs.
         self._from_threads: weakref.WeakKeyDictionary[Any, tuple[int, ...]] = weakref.WeakKeyDictionary()
         self._threads_at_start = _threads()
 
     def add(self, tensor: Tensor, frame: FrameRecord, is_overwritten: bool) -> TensorRecord:
-        """Add a tensor that is new to the recording. One that is overwritten at once needs no fingerprint."""
+        """Add a tensor that is new to the recording. If its first operator overwrites it, it gets no fingerprint."""
         named = self._names.tensor(tensor, frame) or self._names.view_of_named_memory(tensor)
         path, role = named or (None, "parameter" if isinstance(tensor, torch.nn.Parameter) else "input")
-        # A variable that the code itself binds, such as a loop's, names a tensor only in passing.
-        is_passing = role == "input" and path is not None and self._names.is_rebound(path)
-        if role == "input" and (sources := self._thread_evidence(tensor, path is None or is_passing)) is not None:
+        # A variable that the code itself assigns, such as a loop's, will lead to another tensor later.
+        is_rebound = role == "input" and path is not None and self._names.is_rebound(path)
+        if role == "input" and (sources := self._thread_evidence(tensor, path is None or is_rebound)) is not None:
             return self._add_gap("thread", tensor, sources)
-        by_ref = path is not None and root_of(path).step != "unnamed" and not is_passing
+        by_ref = path is not None and root_of(path).step != "unnamed" and not is_rebound
         return self._add(tensor, path, role, by_ref=by_ref, is_overwritten=is_overwritten)
 
     def add_constant(self, tensor: Tensor, frame: FrameType | None, record: FrameRecord, instruction: int) -> None:
         """Add a tensor that the code in `frame` has just built from Python or NumPy data."""
         code = record.code
         called = () if code.origin == "torch" else source_of(code.code).expression(instruction).attributes
-        if self._lent_to_numpy and ("numpy" in called or not storage_of(tensor).resizable()):
-            sources, self._lent_to_numpy = tuple(self._lent_to_numpy), []
+        if self._sent_to_numpy and ("numpy" in called or not storage_of(tensor).resizable()):
+            sources, self._sent_to_numpy = tuple(self._sent_to_numpy), []
             self._add_gap("numpy", tensor, sources)
         elif "tolist" in called:
             self._add_gap("python", tensor, ())
         else:
             self._add(tensor, None, "constant")
             if frame is not None and frame.f_code is code.code and code.origin in ("user", "library"):
-                last = (
-                    self._ops[-1].instruction_in(record) if self._ops and self._ops[-1].details.read is None else None
-                )
+                follows_a_tensor = self._ops and self._ops[-1].details.read is None  # and not a number from `.item()`
+                last = self._ops[-1].instruction_in(record) if follows_a_tensor else None
                 self.log.records[-1].from_tensors |= is_built_from_tensors(frame, instruction, last)
 
     def add_unseen_write(self, tensor: Tensor, before: TensorRecord) -> TensorRecord:
-        """Add the new version of a tensor that was written, though no operator was seen to."""
+        """Add the new version of a tensor that was written without a recorded operator."""
         cause: GapCause = "thread" if _threads() - self._threads_at_start else "kernel"
         return self._add_gap(cause, tensor, (before.id,), before)
 
-    def note_lent_to_numpy(self, tensor_id: int) -> None:
+    def note_shared_with_numpy(self, tensor_id: int) -> None:
         """Note a possible source of the next tensor that comes from NumPy."""
-        self._lent_to_numpy.append(tensor_id)
+        self._sent_to_numpy.append(tensor_id)
 
     def note_call_in_thread(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Note a module call on a thread that the recording does not cover."""
@@ -109,7 +109,7 @@ class CaptureTracker:
             self._from_threads[storage_of(tensor)] = tuple(sources)
 
     def finish(self) -> None:
-        """Note how the code left the captures that it changed, so that a later change can be told from its own."""
+        """Note the final state of the captures that may have changed, to tell the code's changes from later ones."""
         known: dict[int, Any] = {}
         for capture in self.log.records:
             record = capture.tensor
@@ -126,15 +126,19 @@ class CaptureTracker:
 
     def note_results(self, values: Iterable[int]) -> None:
         """Take fingerprints of these tensors and of the overwritten captures, to tell later that they are unchanged."""
-        written = (each.tensor for each in self.log.records if each.role != "optimizer_state")
-        records = [*map(self._tensors.records.__getitem__, values), *written]
-        for known in () if self._watcher.watches_all else dict.fromkeys(record.storage for record in records):
+        if self._watcher.watches_all:
+            return
+        records = [self._tensors.records[value] for value in values]
+        records += [each.tensor for each in self.log.records if each.role != "optimizer_state"]
+        for known in dict.fromkeys(
+            record.storage for record in records if record.storage.made or record.storage.writes
+        ):
             storage = known.ref()
             # Memory that NumPy can reach may have been written since the last operator.
             is_private = type(storage) is torch.UntypedStorage and storage.resizable()
             if storage is None or not is_private or known.id in self._watcher.checksums:
                 continue
-            if (known.made or known.writes) and (fingerprint := self._fingerprinter.take(storage)):
+            if fingerprint := self._fingerprinter.take(storage):
                 self.log.results[known.id] = fingerprint
 
     def _state_of(self, tensor: Tensor, role: Role) -> TensorState:
@@ -144,7 +148,7 @@ class CaptureTracker:
         return TensorState(address_of(tensor), weakref.ref(storage), geometry, counter_of(tensor), fingerprint)
 
     def _thread_evidence(self, tensor: Tensor, may_be_new: bool) -> tuple[int, ...] | None:
-        """The tensors that another thread made this one from; None without a sign that one made it."""
+        """The ids of the tensors from which another thread computed `tensor`. None if nothing points to a thread."""
         if (sources := self._from_threads.get(storage_of(tensor))) is not None:
             return sources
         if (op := self._autograd.recorded_ancestor(tensor)) is not None:
@@ -180,7 +184,7 @@ class CaptureTracker:
         if by_ref:
             capture.is_plain = memory is not None and is_plain(tensor)
             self.overwrites.note_capture(capture)
-            if capture.is_borrowed and role == "input":  # its fingerprint would miss a buffer that is filled and reset
+            if capture.is_borrowed and role == "input":  # a fingerprint would miss an array that is filled, then reset
                 self._watcher.note_capture(record, True)
             else:
                 self._watcher.exempt(record.storage)

@@ -1,4 +1,4 @@
-"""What the user's functions reach apart from their arguments: globals, Python numbers, and ways around operators."""
+"""What the user's functions use apart from their arguments: globals, Python values, and calls such as `tolist`."""
 
 import ast
 import contextlib
@@ -25,7 +25,7 @@ from explorer.runtime.recording.watcher import WriteWatcher
 
 
 class CodeScanner:
-    """Looks at each of the user's functions once, when it is first met."""
+    """Reads the bytecode of each of the user's functions once, at the first operator inside it."""
 
     def __init__(self, names: NameIndex, tensors: TensorTracker, watcher: WriteWatcher) -> None:
         self.log = CodeLog()
@@ -78,7 +78,7 @@ class CodeScanner:
         for path in paths:
             with contextlib.suppress(LookupError):
                 found[path] = resolve(path, self._names.scope)
-        containers = {path.parent for path in found}  # of `cfg.lr`, only that part matters
+        containers = {path.parent for path in found}  # if the code reads `cfg.lr`, the rest of `cfg` does not matter
         for path, value in found.items():
             name = text_of(path)
             if issubclass(type(value), SCALARS):
@@ -103,7 +103,10 @@ class CodeScanner:
         return list(bypasses_in(code))
 
     def _note_bypasses(self, found: list[Bypass], variables: Iterable[search.Found]) -> None:
-        """Note these, and those of the user's functions among `variables`, which may run no operator at all."""
+        """Note the bypasses `found`, and those in any of the user's functions among `variables`.
+
+        Such a function may run no operator, and would then never be scanned.
+        """
         self.log.bypasses += found
         for _, function in variables:
             if type(function) is FunctionType and origin_of(function.__code__.co_filename) == "user":

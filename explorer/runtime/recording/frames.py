@@ -1,7 +1,8 @@
 """Where in the program an operator runs.
 
 Holding a frame would keep its tensors alive after it returns, and a frame's address is reused by the next call. So
-each frame gets a `FrameRecord` in its `f_trace` slot, which dies with it, and only new frames are ever looked at.
+each frame gets a `FrameRecord` in its `f_trace` slot, which dies with the frame. The stack is then walked only as far
+as the nearest frame that has a record.
 """
 
 import inspect
@@ -29,21 +30,24 @@ class FrameTracker:
         on_frame: Callable[[FrameRecord, FrameType], None],
         on_users_code: Callable[[CodeRecord, FrameType], None],
     ) -> None:
-        """`on_frame` fills in what a new frame belongs to. `on_users_code` hears of each user function once."""
+        """`on_frame` fills in what a new frame runs. `on_users_code` is called once for each function of the user's."""
         self.thread = threading.get_ident()
         self._on_frame, self._on_users_code = on_frame, on_users_code
         self._token = object()
         self._codes: dict[int, CodeRecord] = {}
-        self._roots: dict[int, tuple[FrameType, FrameRecord]] = {}
+        self._roots: dict[FrameType, FrameRecord] = {}  # the frames that were running when the recording began
         frame: FrameType | None = root
         while frame is not None:
             code = CodeRecord(frame.f_code, "root", origin_of(frame.f_code.co_filename), self._token)
-            self._roots[id(frame)] = frame, FrameRecord(code, None, 0)
+            self._roots[frame] = FrameRecord(code, None, 0)
             frame = frame.f_back
-        self._root = self._roots[id(root)][1]
+        self._root = self._roots[root]
 
     def locate(self, frame: FrameType | None) -> tuple[FrameRecord, int]:
-        """The innermost frame's record and instruction. Autograd's threads go on from where ours waits for them."""
+        """The record and the current instruction of the innermost frame that is neither ours nor torch's plumbing.
+
+        The stack of one of autograd's threads counts as going on at the frame that waits for the backward pass.
+        """
         new_frames, has_switched = [], False
         while True:
             if frame is None:
@@ -56,8 +60,8 @@ class FrameTracker:
             if type(found) is FrameRecord and found.code.recording is self._token and not found.code.is_resumable:
                 record, instruction = found, frame.f_lasti
                 break
-            if id(frame) in self._roots:
-                record, instruction = self._roots[id(frame)][1], frame.f_lasti
+            if frame in self._roots:
+                record, instruction = self._roots[frame], frame.f_lasti
                 break
             code = frame.f_code
             if id(code) in self._codes or not (id(code) in PLUMBING or code.co_filename.startswith(RUNTIME)):
@@ -75,9 +79,9 @@ class FrameTracker:
         for frame, instruction in trail:
             if id(frame.f_code) in PLUMBING:
                 continue
-            found = self._roots[id(frame)][1] if id(frame) in self._roots else frame.f_trace
+            found: Any = self._roots.get(frame, frame.f_trace)
             is_ours = type(found) is FrameRecord and found.code.recording is self._token
-            record = found if is_ours and type(found) is FrameRecord else self._enter(frame, record, called_at)
+            record = found if is_ours else self._enter(frame, record, called_at)
             called_at = instruction
             followed.append((frame, record, instruction))
         return followed
@@ -86,7 +90,7 @@ class FrameTracker:
         """The record for a frame that was called, or resumed, by one of `parent`'s instructions."""
         code = self._codes.get(id(frame.f_code)) or self._describe(frame)
         tracer = frame.f_trace
-        if type(tracer) is FrameRecord:
+        if type(tracer) is FrameRecord:  # a generator or a coroutine, which has run before
             if tracer.parent is parent and tracer.called_at == called_at:
                 return tracer
             tracer = tracer.tracer
@@ -104,7 +108,7 @@ class FrameTracker:
         code = frame.f_code
         origin = origin_of(code.co_filename)
         has_self = code.co_argcount > 0 and code.co_varnames[0] == "self"
-        if has_self and "locals" in code.co_names:  # reading its variables would refresh a `locals()` that it keeps
+        if has_self and "locals" in code.co_names:  # reading `f_locals` would change a `locals()` dict that it has kept
             has_self = not source_of(code).keeps_locals()
         record = self._codes[id(code)] = CodeRecord(
             code,

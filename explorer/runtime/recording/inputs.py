@@ -1,4 +1,4 @@
-"""Which version of a tensor the code is using now, given all that may have happened to it since we last saw it."""
+"""Finds the record for each tensor that the code uses, and notices if it has changed without an operator."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from explorer.runtime.recording.watcher import WriteWatcher
 
 
 class InputTracker:
-    """Makes a capture of a tensor that is new, and a gap of one that was written without an operator."""
+    """An unknown tensor becomes a capture. A known tensor that was written without an operator becomes a gap."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class InputTracker:
             if record is None:
                 is_overwritten = operator.writes_first and tensor is first
                 record = self._refreshed(tensor, self._captures.add(tensor, frame, is_overwritten), not operator.view)
-            # A Function's output needs a gradient already while it is being saved, but its node is not yet to be read.
+            # While autograd saves a Function's output, that output requires grad but its node is not ready to be read.
             elif not is_internal and (self._watched or (not record.requires_grad and tensor.requires_grad)):
                 record = self._refreshed(tensor, record, not operator.view)
             if record.counter != counter_of(tensor) or self._uninitialised:
@@ -58,15 +58,16 @@ class InputTracker:
         return tuple(ids)
 
     def made_here(self, tensor: Tensor) -> TensorRecord | None:
-        """The version of a tensor that the code made and left behind; None if it did not make it."""
+        """The present version of a tensor, if a recorded operator made or wrote it."""
         record = None if is_lazy(tensor) else self._tensors.find(tensor)
         if record is None or record.producer is None:
             return None
-        if record.storage.id in self._uninitialised:  # if anything filled it, that was not an operator
+        if record.storage.id in self._uninitialised:  # from `torch.empty`, and filled by no operator
             return self._captures.add_unseen_write(tensor, record)
         return self._refreshed(tensor, record)
 
     def _refreshed(self, tensor: Tensor, record: TensorRecord, reads_data: bool = True) -> TensorRecord:
+        """The record after checking for a write through NumPy, and for `requires_grad` having been turned on."""
         is_watched = record.storage.id in self._watched
         if is_watched and self._watcher.was_written(record, len(self._tensors.records), reads_data=reads_data):
             record = self._captures.add_unseen_write(tensor, record)
@@ -75,9 +76,13 @@ class InputTracker:
         return record
 
     def _after_unseen_write(self, operator: Operator, tensor: Tensor, record: TensorRecord) -> TensorRecord:
-        """A new version if something unseen wrote an input: torch counted it, or it was empty and is being read."""
+        """A new version of an input if code outside the mode's sight, such as a custom kernel, has written it.
+
+        There are two signs: its version counter has moved, or it came from `torch.empty` and is now being read.
+        """
         then, now = record.counter, counter_of(tensor)
         record.counter = now if then is None or now is None else max(then, now)
+        # `ctx.mark_dirty` moves the counter of a Function's output without a further write.
         is_marked_dirty = record.producer is not None and self._ops[record.producer].grad_mode == "function"
         was_counted = then is not None and now is not None and now > then and not is_marked_dirty
         reads_data = not (operator.view or operator.factory or operator.writes)

@@ -1,4 +1,4 @@
-"""What the peak of memory needs and no operator shows: untouched state, `zero_grad`, and the allocator's figures."""
+"""The facts about peak memory that no operator shows: unused model state, `zero_grad`, and the allocator's figures."""
 
 import bisect
 import contextlib
@@ -18,7 +18,7 @@ from explorer.runtime.recording.log import MemoryLog, StateLog, VariableLog
 from explorer.runtime.recording.names import NameIndex
 from explorer.runtime.recording.records import OpRecord, ResidentRecord
 
-_STEPS_OF_A_LOOP = 3
+_STEPS_OF_A_LOOP = 3  # from this many steps or model calls on, tensors that pile up are worth a search
 
 
 class MemoryTracker:
@@ -28,7 +28,7 @@ class MemoryTracker:
         self.log = MemoryLog()
         self._ops, self._tensors = ops, tensors
         self._states: list[tuple[weakref.ref[Any], ResidentRecord]] = []
-        self._latest: dict[int, tuple[weakref.ref[Any], ResidentRecord]] = {}  # of those, by the storage's id
+        self._latest: dict[int, tuple[weakref.ref[Any], ResidentRecord]] = {}  # the same, by the storage's id
         self._earlier_peaks: dict[str, int | None] = {}
         self._repeats: dict[int, int] = {}  # by the id of an optimizer or an outermost module
 
@@ -49,14 +49,17 @@ class MemoryTracker:
                 record.path = path
 
     def note_zero_grad(self, frame: FrameType | None) -> None:
-        """Note the call that `frame` runs. In a first step it frees nothing, but in later steps it will."""
+        """Note an optimizer's `zero_grad`. In the first step it frees nothing, but in later steps it will."""
         while frame is not None and frame.f_code.co_name != "zero_grad":
             frame = frame.f_back
         frees = frame is None or variables_of(frame).get("set_to_none") is not False
         self.log.zero_grads.append(ZeroGrad(len(self._ops), frees))
 
     def note_repeat(self, owner: object, frame: FrameType) -> None:
-        """Count a step or a call. Once it is a loop, look at the running functions' variables, which will not last."""
+        """Count an optimizer's step or a model's call.
+
+        In a loop, also search the running functions' variables for tensors that pile up. They are gone at the end.
+        """
         self._repeats[id(owner)] = count = self._repeats.get(id(owner), 0) + 1
         if count == _STEPS_OF_A_LOOP:
             recorded = (each for each in user_frames(frame) if each.f_trace and each.f_code.co_name != "<module>")
@@ -89,7 +92,7 @@ class MemoryTracker:
                 self.log.holders.append((path, record.id))
 
     def _note_residents(self) -> None:
-        """Keep the state that no operator touched. The graph has the rest among its storages."""
+        """Log the state that no operator touched. The rest is among the recorded storages already."""
         touched = {id(each.ref) for each in self._tensors.storages if not each.made}
         untouched = [(ref, record) for ref, record in self._states if id(ref) not in touched]
         deaths = {id(ref): position for position, ref in enumerate(self._tensors.freed[:])} if untouched else {}

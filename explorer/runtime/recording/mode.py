@@ -23,22 +23,23 @@ _DEVICE = torch.ops.prim.device.default
 
 
 class RecordingMode(ObservingMode):
-    """Tells a recorder of each operator. A fault of the recorder's own is noted, and never raised."""
+    """Passes each operator to a recorder. An exception in the recorder goes into `faults`, never to the user's code."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.recorder: Recorder | None = None  # None outside the steps that are recorded
-        self.watch: Callable[..., None] | None = None  # is shown each operator first, and may change the recorder
-        self.faults: list[tuple[int, str]] = []
+        # Called before each operator, recorded or not, to follow the loop's steps. It may `attach` another recorder.
+        self.watch: Callable[..., None] | None = None
+        self.faults: list[tuple[int, str]] = []  # the moment and the message of each
         self.last_error: tuple[int, int] | None = None  # the last operator to raise, and its exception's id
         self._ops: list[OpRecord] = []
         self._lock = threading.RLock()  # each device's autograd thread records too
         self._no_torch_function = no_torch_function()
-        self._is_busy = False  # while the recorder works, its own operators pass through
+        self._is_busy = False  # true while the recorder works, so that operators which it calls are not recorded
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None, caller: Any = None) -> Any:
         if func is _DEVICE and type(args[0]) is FakeTensor and not args[0].fake_mode.in_kernel_invocation:
-            return args[0].fake_device  # autograd asks this twice for each operator
+            return args[0].fake_device  # a shortcut, since autograd asks for it twice per operator
         operator, kwargs = OPERATORS.get(id(func)) or describe(func), kwargs or {}
         if self.watch is not None and not operator.ignored:
             self.watch(operator, args, kwargs, caller or sys._getframe().f_back)
@@ -58,11 +59,12 @@ class RecordingMode(ObservingMode):
         counters = _counters_of_lists(operator, args, kwargs) if operator.uncounted else ()
         try:
             if types and op is not None and any(map(distributed.is_dtensor, tensors)):
-                with distributed.Redistributions() as noted:  # the collectives inside it do not reach this mode
+                with distributed.Redistributions() as noted:  # DTensor's own collectives do not reach this mode
                     result = run(*args, **kwargs)
                 self._ops[op].add_details().attributes += noted.attributes
             elif has_torch_function(tensors) and operator.arguments:
-                with no_torch_function():  # it has had its turn, or autograd issued this operator without asking it
+                # `__torch_function__` has already seen this call, or is not meant to because autograd issued it.
+                with no_torch_function():
                     result = run(*args, **kwargs)
             else:
                 result = run(*args, **kwargs)
@@ -79,7 +81,10 @@ class RecordingMode(ObservingMode):
         return result
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Do some recording, unseen by this mode and by `__torch_function__`. None if it was not done."""
+        """Run a part of the recorder, hidden from this mode and from `__torch_function__`.
+
+        Gives the action's result, or None if it raised or the recorder was already at work.
+        """
         with self._lock:
             if self._is_busy:
                 return None
@@ -94,14 +99,14 @@ class RecordingMode(ObservingMode):
                 self._is_busy = False
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> None:
-        """Do a part of some `guarded` work, so that a fault in it does not keep the rest from being done."""
+        """Inside `guarded`: run one action, and go on with the rest even if it raises."""
         try:
             action(*arguments)
         except Exception as fault:
             self._note_fault(fault)
 
     def attach(self, recorder: Recorder | None) -> None:
-        """Tell this recorder of the operators from now on, or none."""
+        """Send the operators to this recorder from now on. None stops the recording."""
         if self.recorder is not None:
             self.faults, self.last_error = [], None
         self.recorder, self._ops = recorder, recorder.ops if recorder else []
@@ -113,13 +118,16 @@ class RecordingMode(ObservingMode):
 
 
 def _counters_of_lists(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[tuple[Tensor, int | None]]:
-    """The version counters that torch would increase, but does not under a mode."""
+    """The tensors whose version counters torch fails to increase under a mode, each with its present counter."""
     bound = operator.bind(args, kwargs)
     return [(t, counter_of(t)) for name in operator.uncounted for t in bound[name] if not t.is_inference()]
 
 
 def _is_from_a_signal_handler(error: Exception) -> bool:
-    """Whether a handler cut in and raised, as a timeout does. It is given the frame that it interrupted."""
+    """Whether a signal handler interrupted the recorder and raised, as a timeout does.
+
+    A handler is recognised by its arguments: Python passes it the frame that it has interrupted.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if origin_of(frame.f_code.co_filename) != "machinery":
             given = [part for value in frame.f_locals.values() for part in (value if type(value) is tuple else [value])]

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from explorer.graph.errors import ExplorerTypeError
 from explorer.graph.model import Role
 from explorer.runtime._torch.distributed import fsdp_forms
-from explorer.runtime._torch.modules import module_vars, registered
+from explorer.runtime._torch.modules import all_registered, module_vars, registered
 from explorer.runtime._torch.tensors import address_of
 from explorer.runtime.core import search
 from explorer.runtime.core.arguments import PLAIN_TENSORS
@@ -41,11 +41,11 @@ class NameIndex:
     def __init__(self, frame: FrameType, given: Mapping[str, Callable[[], Any]]) -> None:
         self.owners: dict[int, OwnerRecord] = {}
         self._tensors: dict[int, tuple[Path, Role, weakref.ref[Any]]] = {}  # by the tensor's address
-        self._parameters: dict[int, Path] = {}  # the first one over each storage, by the storage's id
-        self.on_state: _OnState | None = None  # is told of each parameter, buffer, gradient and optimizer's state
+        self._parameters: dict[int, Path] = {}  # by a storage's id: the first parameter in that storage
+        self.on_state: _OnState | None = None  # called for each parameter, buffer, gradient and optimizer state
         self._given = given
         self._begun = self._searched_widely = False
-        self._nameless_at: set[tuple[int, int]] = set()
+        self._nameless_at: set[tuple[int, int]] = set()  # call sites where a search failed, and is not repeated
         self._most_visits = VISITS
         self._pruned_size = 0
         self._optimizers: list[weakref.ref[Any]] | None = None
@@ -59,7 +59,7 @@ class NameIndex:
         self.read_first = [name for name, bound in self.mentioned.items() if not bound]
 
     def renew(self) -> None:
-        """Get ready for a recording of the loop's next step, whose searches stay near the variables."""
+        """Reuse the index for the loop's next step. Searches are short from now on, since each step may repeat them."""
         alive = {
             old: replace(old, ran=False, training_when_called=None)
             for old in self.owners.values()
@@ -77,7 +77,7 @@ class NameIndex:
             owner.children = [(name, alive[child]) for name, child in owner.children if child in alive]
             for kind in STATE_KINDS:
                 for name, tensor in registered(owner.ref(), kind).items():
-                    if tensor is not None:  # a buffer may have been replaced, and a `.grad` as a rule has
+                    if tensor is not None:  # index it again: buffers and `.grad` may have been replaced
                         self._index_tensor(tensor, *self._indexed(tensor) or (Path(owner.path, kind, name), kind))
 
     def index_mentioned(self) -> None:
@@ -100,11 +100,11 @@ class NameIndex:
         return [(Path(None, "variable", name), own[name] if name in own else shared.get(name)) for name in names]
 
     def index(self, roots: Iterable[Found], visits: int, *, deep: bool = False) -> list[Found]:
-        """Name what the roots lead to. An earlier name stands, except that a model renames its parts."""
+        """Name what the roots lead to. An object keeps its first name, unless a model turns out to hold it."""
         found = list(search.walk(roots, min(visits, self._most_visits), deep=deep))
         for path, owner in found:
             if issubclass(type(owner), torch.nn.Module) and not self._is_named(owner):
-                self._index_module(owner, path, set())
+                self._index_module(owner, path)
         for path, owner in found:
             if self._is_new_tensor(owner):
                 role: Role = "parameter" if isinstance(owner, torch.nn.Parameter) else "input"
@@ -140,11 +140,11 @@ class NameIndex:
         return record if record is not None and record.ref() is owner else None
 
     def owner(self, owner: Any, frame: FrameType, around: OwnerRecord | None) -> OwnerRecord:
-        """The record of a module or optimizer whose method `frame` runs, inside the module `around`."""
+        """Search for the name of a module or optimizer whose method `frame` runs, inside the module `around`."""
         caller = next(user_frames(frame.f_back), frame)
         place = id(caller.f_code), caller.f_lasti
         if place not in self._nameless_at:
-            for roots, deep in self._widening(around, frame):
+            for roots, deep in self._wider_searches(around, frame):
                 self.index(roots, VISITS if deep else NEARBY, deep=deep)
                 if record := self.known(owner):
                     return record
@@ -152,7 +152,7 @@ class NameIndex:
         name = type(owner).__name__
         path = Path(None, "unnamed", name if around is None else f"{text_of(around.path)}.<{name}>")
         if isinstance(owner, torch.nn.Module):
-            return self._index_module(owner, path, set())
+            return self._index_module(owner, path)
         return self._register(owner, path)
 
     def tensor(self, tensor: torch.Tensor, frame: FrameRecord | None) -> tuple[Path, Role] | None:
@@ -160,11 +160,13 @@ class NameIndex:
         if entry := self._indexed(tensor):
             return entry
         self._index_fsdp()
-        for roots, deep in () if self._indexed(tensor) else self._widening(module_around(frame), None):
+        if entry := self._indexed(tensor):
+            return entry
+        for roots, deep in self._wider_searches(module_around(frame), None):
             self.index(roots, VISITS if deep else NEARBY, deep=deep)
-            if self._indexed(tensor):
-                break
-        return self._indexed(tensor)
+            if entry := self._indexed(tensor):
+                return entry
+        return None
 
     def view_of_named_memory(self, tensor: torch.Tensor) -> tuple[Path, Role] | None:
         """A path to a nameless view of a parameter's memory, such as the flat buffer under a cuDNN LSTM's weights."""
@@ -178,9 +180,8 @@ class NameIndex:
             return None
         if base_storage is not storage:
             return None
-        return Path(
-            path, "storage", ("<storage>", functools.partial(view_of_memory, base_geometry, geometry))
-        ), "parameter"
+        make_view = functools.partial(view_of_memory, base_geometry, geometry)
+        return Path(path, "storage", ("<storage>", make_view)), "parameter"
 
     def index_state(self, record: OwnerRecord) -> list[tuple[Path, torch.Tensor]]:
         """Name an optimizer's state after its parameters."""
@@ -200,8 +201,10 @@ class NameIndex:
             self._index_tensor(tensor, path, "optimizer_state")
         return named
 
-    def _widening(self, around: OwnerRecord | None, frame: FrameType | None) -> Iterable[tuple[list[Found], bool]]:
-        """Ever wider sets of roots, each with whether to search it deeply."""
+    def _wider_searches(
+        self, around: OwnerRecord | None, frame: FrameType | None
+    ) -> Iterable[tuple[list[Found], bool]]:
+        """Where to look for a missing name, cheapest first: the roots of each search, and whether it is deep."""
         if frame is not None and around is None:  # a model or optimizer that the traced code may just have built
             yield self.variables(self.mentioned), False
         if around is not None and not around.searched:
@@ -217,7 +220,7 @@ class NameIndex:
                     yield [(Path(None, "local", name), value) for name, value in variables_of(caller).items()], False
 
     def _index_fsdp(self) -> None:
-        """Name what FSDP2 makes of parameters after them. It makes these as the model runs."""
+        """Name FSDP2's shards and gathered copies after their parameters. It creates them while the model runs."""
         for parameter, label, get in fsdp_forms(owner.ref() for owner in self.owners.values()):
             if self._is_new_tensor(form := get()) and (entry := self._indexed(parameter)):
                 self._index_tensor(form, Path(entry[0], "fsdp", (label, get)), "parameter")
@@ -243,6 +246,7 @@ class NameIndex:
         return record is not None and record.path.step != "unnamed"
 
     def _indexed(self, tensor: torch.Tensor) -> tuple[Path, Role] | None:
+        """A tensor's entry, unless that belongs to a freed tensor which had the same address."""
         if (entry := self._tensors.get(address_of(tensor))) is None:
             return None
         path, role, storage = entry
@@ -267,27 +271,29 @@ class NameIndex:
             if issubclass(type(inner), torch.optim.Optimizer) and not self._is_named(inner):
                 self._index_optimizer(inner, Path(path, "attribute", name))
 
-    def _index_module(self, module: Any, path: Path, seen: set[int]) -> OwnerRecord:
-        """Name a module's tree in `named_parameters` order. `seen` holds what this tree has named already."""
+    def _index_module(self, module: Any, path: Path) -> OwnerRecord:
+        """Name a module and all below it. A shared part gets the name that `named_parameters` would give it."""
+        return self._index_tree(module, path, set(), root_of(path).step != "unnamed")
+
+    def _index_tree(self, module: Any, path: Path, seen: set[int], renames: bool) -> OwnerRecord:
+        """`seen` holds the parts that this tree has named. With `renames`, its names replace any earlier ones."""
         record = self._register(module, path)
         seen.add(id(module))
         if record.training_at_start is None:
             record.training_at_start = module_vars(module).get("training")
-        named = root_of(path).step != "unnamed"
-        for kind in STATE_KINDS:
-            for name, tensor in registered(module, kind).items():
-                if tensor is not None and address_of(tensor) not in seen:
-                    seen.add(address_of(tensor))
-                    if named or self._indexed(tensor) is None:
+        *states, children = all_registered(module)
+        for kind, tensors in zip(STATE_KINDS, states, strict=True):
+            for name, tensor in tensors.items():
+                if tensor is not None and (address := address_of(tensor)) not in seen:
+                    seen.add(address)
+                    if renames or self._indexed(tensor) is None:
                         self._index_tensor(tensor, Path(path, kind, name), kind)
         record.children = []
-        for name, child in registered(module, "module").items():
+        for name, child in children.items():
             if child is None:
                 continue
-            known = self.known(child)
-            if known is None or (id(child) not in seen and named):
-                known = self._index_module(child, Path(path, "module", name), seen)
-            record.children.append((name, known))
+            known = None if renames and id(child) not in seen else self.known(child)
+            record.children.append((name, known or self._index_tree(child, Path(path, "module", name), seen, renames)))
         return record
 
     def _index_tensor(self, tensor: torch.Tensor, path: Path, role: Role) -> None:

@@ -64,8 +64,9 @@ class OpTracker:
         self._ops, self._max_ops, self._tensors, self._frames, self._owners = ops, max_ops, tensors, frames, owners
         self._inputs, self._captures, self._autograd, self._returns = inputs, captures, autograd, returns
         self._watcher, self._kept, self._uninitialised = watcher, kept, uninitialised
-        # Autograd sets an output's `grad_fn` only after the mode has returned it, so it is read at the next operator.
-        self._unsettled: tuple[int, list[Tensor]] | None = None
+        # Autograd sets an output's `grad_fn` only after the mode has returned the output. So the last operator's id
+        # and outputs wait here, and are read at the next operator.
+        self._pending: tuple[int, list[Tensor]] | None = None
 
     def before(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], caller: FrameType | None
@@ -80,8 +81,9 @@ class OpTracker:
             if is_lazy(args[0]):  # a lazy module asks which device its weights are to be on
                 return None
             is_internal = _is_autograds_own_detach(caller, node)
-        if self._unsettled is not None and not (is_internal and node is None):  # else its node is still saving
-            self._settle()
+        is_saving = is_internal and node is None  # the last operator's node is still saving its tensors
+        if self._pending is not None and not is_saving:
+            self._read_pending()
         frame, instruction = self._frames.locate(caller)
         if self._returns.in_hooks:
             self._returns.finish_hooks(frame)
@@ -109,7 +111,7 @@ class OpTracker:
             record.running = self._autograd.note_running(node)
             if record.running.name == ACCUMULATE and frame.code.kind == "engine":  # else it is a hook's work
                 record.add_details().accumulates = self._inputs.use(node.variable, frame)
-        if operator.special:
+        if operator.random or operator.collective:
             _note_generator_or_group(record, operator.bind(args, kwargs), tensors)
         if self._kept:
             self._kept.keep_operands(record, self._differentiated(record), inputs, tensors)
@@ -120,14 +122,21 @@ class OpTracker:
         """Note an operator's results."""
         record, records = self._ops[op], self._tensors.records
         operator = record.operator
-        if operator.adopts_storage:  # how files and other processes deliver data: it is met as what it is, when used
+        if operator.adopts_storage:  # data from a file or another process, which becomes a capture when it is used
             return
         if type(result) in _ORDINARY and not operator.writes:
             output = self._tensors.add_output(result, op)
             if not operator.view:
                 output.counter = counter_of(result)
-            elif not record.details.internal:  # a view is given its base's counter only after we return
+            elif not record.details.internal:  # torch gives a view its base's counter only after we return
                 output.counter = records[record.inputs[0]].counter
+            produced, record.outputs = [result], (output.id,)
+        elif type(result) in _ORDINARY and operator.writes_only_first and result is args[0]:
+            previous = records[record.inputs[0]]
+            self._uninitialised.discard(previous.storage.id)
+            record.add_details().writes = (previous.id,)
+            output = self._tensors.add_write(result, op, previous)
+            output.requires_grad = record.grad_mode != "function" and result.requires_grad
             produced, record.outputs = [result], (output.id,)
         else:
             produced = self._note_results_and_writes(op, args, kwargs, tensors, result)
@@ -135,46 +144,48 @@ class OpTracker:
             self._uninitialised.add(records[record.outputs[0]].storage.id)
         if (self._watcher.watches_all or operator.writes) and not operator.view:
             self._watcher.accept_writes([records[value] for value in record.outputs])
-        # Hold as little as can be: torch copies a gradient, or a factory's result, that it could have taken.
+        # Hold the outputs only if there is something to read later. torch takes over a gradient or a factory's result
+        # that nothing else refers to, and copies it otherwise.
         if operator.precedes_numpy:
             if record.running is None and not record.details.internal:
-                self._unsettled = op, produced
+                self._pending = op, produced
                 self._watcher.note_detached(records[record.inputs[0]])
         elif record.grad_mode == "on" and not operator.factory:
             for value in record.inputs:
                 if records[value].requires_grad:
-                    self._unsettled = op, produced
+                    self._pending = op, produced
                     break
         if self._kept:
             self._kept.keep_operands(record, self._differentiated(record), record.outputs, produced)
 
     def flush(self) -> None:
         """Note all that was waiting for another operator, since none will come."""
-        self._settle()
+        self._read_pending()
         self._returns.finish_hooks(None)
 
     def _differentiated(self, record: OpRecord) -> OpRecord | None:
+        """For an operator of the backward pass: the forward operator whose gradient it helps to compute."""
         op = self._autograd.log.made_by.get(record.running) if record.running else None
         return None if op is None else self._ops[op]
 
-    def _settle(self) -> None:
-        """Look at the last operator's outputs again, now that autograd or NumPy has had them."""
-        if self._unsettled is None:
+    def _read_pending(self) -> None:
+        """Read what has happened to the last operator's outputs since it returned: a `grad_fn`, or `.numpy()`."""
+        if self._pending is None:
             return
-        (op, tensors), self._unsettled = self._unsettled, None
+        (op, tensors), self._pending = self._pending, None
         record = self._ops[op]
         if not record.operator.precedes_numpy:
             self._autograd.note_outputs(op, tensors)
         elif isinstance(storage := storage_of(tensors[0]), torch.UntypedStorage) and not storage.resizable():
             # `.numpy()` shows only as a detach, after which the storage cannot be resized.
             record.add_details().read = TO_NUMPY
-            self._captures.note_lent_to_numpy(record.outputs[0])
-            self._watcher.note_lent(self._tensors.records[record.outputs[0]].storage)
+            self._captures.note_shared_with_numpy(record.outputs[0])
+            self._watcher.note_shared_with_numpy(self._tensors.records[record.outputs[0]].storage)
 
     def _note_results_and_writes(
         self, op: int, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], result: Any
     ) -> list[Tensor]:
-        """The general case of `after`. It gives the tensors that the operator returned or wrote."""
+        """Note any number of results and written arguments. Gives all the tensors among them."""
         record = self._ops[op]
         operator, details = record.operator, record.add_details()
         produced: list[Tensor] = []
@@ -192,11 +203,13 @@ class OpTracker:
                 if id(tensor) in targets and id(tensor) not in written:
                     written[id(tensor)] = self._tensors.records[value]
                     self._uninitialised.discard(written[id(tensor)].storage.id)
-                    produced += [tensor] * (id(tensor) not in returned)
+                    if id(tensor) not in returned:
+                        produced.append(tensor)
             details.writes = tuple([before.id for before in written.values()])
         outputs = []
         for tensor in produced:
-            output = self._tensors.add_output(tensor, op, written.get(id(tensor)))
+            previous = written.get(id(tensor))
+            output = self._tensors.add_write(tensor, op, previous) if previous else self._tensors.add_output(tensor, op)
             output.requires_grad = record.grad_mode != "function" and tensor.requires_grad
             outputs.append(output.id)
         record.outputs = tuple(outputs)
@@ -217,7 +230,7 @@ def _is_autograds_own_detach(frame: FrameType | None, node: Any) -> bool:
         return False
     if frame is None or "data" not in frame.f_code.co_names:
         return True
-    code = frame.f_code
+    code = frame.f_code  # `.data` looks like autograd's detach, except that the caller is at `LOAD_ATTR data`
     opcode, argument = code.co_code[frame.f_lasti : frame.f_lasti + 2]
     index = code.co_names.index("data")
     if sys.version_info >= (3, 12):  # the lowest bit is a flag

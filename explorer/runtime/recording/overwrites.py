@@ -13,17 +13,17 @@ from explorer.runtime.recording.watcher import WriteWatcher
 
 
 class OverwriteTracker:
-    """Spends the budget on weights first. Every activation depends on them, and only the update on optimizer state."""
+    """Saves the budget for weights first: every activation depends on them, but only the update on optimizer state."""
 
     def __init__(self, copies: Copies, records: list[TensorRecord], watcher: WriteWatcher, is_loop: bool) -> None:
         """A loop drops each batch when it is done with it, so with `is_loop` inputs are copied at their first use."""
         self._for_inputs = DEFAULT_BUDGET // 4 if is_loop else 0
         self._copies, self._records, self._watcher = copies, records, watcher
         self._unwritten: dict[int, CaptureRecord] = {}  # by storage id: the first capture over it
-        self._reserved = 0  # the bytes of the parameters among those
+        self._reserved = 0  # the bytes of the parameters in `_unwritten`
 
     def note_capture(self, capture: CaptureRecord) -> None:
-        """Note a capture that is known by its name, and so has no copy."""
+        """Note a capture that has a name. It is copied only if the code is about to overwrite it."""
         storage = capture.tensor.storage
         if not storage.writes and self._unwritten.setdefault(storage.id, capture) is capture:
             self._reserved += _weight_bytes(capture)
@@ -42,7 +42,7 @@ class OverwriteTracker:
                     self._copy(self._unwritten.pop(storage.id), tensor)
 
     def before_data_access(self, tensor: Tensor, value: int) -> None:
-        """Copy a parameter whose `.data` is read after backward. In `p.data = p.data - ...` no operator writes it."""
+        """Copy a parameter whose `.data` is read after backward, since `p.data = p.data - ...` is no recorded write."""
         capture = self._unwritten.get(self._records[value].storage.id)
         if capture is not None and capture.role == "parameter" and tensor.is_leaf and tensor.grad is not None:
             self._copy(self._unwritten.pop(capture.tensor.storage.id), tensor)

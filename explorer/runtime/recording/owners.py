@@ -1,4 +1,4 @@
-"""What a new frame belongs to: a module, an optimizer, an autograd.Function, a checkpoint or a backward pass."""
+"""Works out what a new frame runs: a module, an optimizer, an autograd.Function, a checkpoint or a backward pass."""
 
 import functools
 import inspect
@@ -16,14 +16,20 @@ from explorer.runtime.recording.functions import apply_frame, call_of, last_sequ
 from explorer.runtime.recording.inputs import InputTracker
 from explorer.runtime.recording.names import NameIndex
 from explorer.runtime.recording.optimizers import OptimizerTracker
-from explorer.runtime.recording.records import FrameRecord, FunctionCall, enclosing_frames, module_around
+from explorer.runtime.recording.records import (
+    FrameRecord,
+    FunctionCall,
+    OwnerRecord,
+    enclosing_frames,
+    module_around,
+)
 from explorer.runtime.recording.states import StateTracker
 
-_ENTRY_POINTS = ("forward", "step", "zero_grad")  # torch's other methods, such as `to`, are no calls of the model
+_ENTRY_POINTS = ("forward", "step", "zero_grad")  # torch's other methods, such as `Module.to`, get no box
 
 
 class OwnerTracker:
-    """Reads a frame's variables once, when it is first met."""
+    """Fills in each new `FrameRecord` from its frame's variables. An owner is a module or an optimizer."""
 
     def __init__(
         self,
@@ -35,12 +41,15 @@ class OwnerTracker:
     ) -> None:
         self._names, self._states, self._inputs, self._function_calls = names, states, inputs, function_calls
         self._optimizers = optimizers
-        self._last_apply: dict[FrameRecord | None, FrameRecord] = {}  # by the frame that called it
+        # The latest `Function.apply` that each frame has called.
+        self._last_apply: dict[FrameRecord | None, FrameRecord] = {}
 
     def identify(self, record: FrameRecord, frame: FrameType) -> None:
         """Fill in the record of a method's frame, or of one of torch's frames that has a kind."""
         code = record.code
         match code.kind:
+            case "module":
+                self._note_owner(record, frame)
             case "function" if code.function is not None:
                 if call := call_of(code.function, code.code, variables_of(frame)):
                     self._note_function(record, *call)
@@ -61,8 +70,9 @@ class OwnerTracker:
     def frame_after_forward(self, record: FrameRecord, instruction: int, returned: torch.Tensor | None) -> FrameRecord:
         """The frame for an operator that `Function.apply` may have issued itself, once `forward` had returned.
 
-        `apply` detaches what it saves, and views an input that was `returned` as it is. If `forward` ran no operator,
-        that view is the first sign of the call, and only its node will tell the class.
+        `apply` detaches the tensors that it saves. If `forward` has `returned` one of its inputs unchanged, `apply`
+        also makes a view of that input. If `forward` ran no operator, this view is the first sign of the call, and
+        the Function's class stays unknown until its autograd node is seen.
         """
         applying = self._last_apply.get(record)
         if applying is not None and applying.called_at == instruction:
@@ -77,37 +87,46 @@ class OwnerTracker:
 
     def _note_method(self, record: FrameRecord, frame: FrameType) -> None:
         code, parent, name = record.code, record.parent, record.code.code.co_name
-        if code.kind != "module":
-            if name == "forward" and parent is not None and parent.code.kind == "module":
-                record.module = parent.module
-                return
-            if name == "__init__" or not code.has_self or (code.origin == "torch" and name not in _ENTRY_POINTS):
-                return
-            if name == "__call__" and code.is_wrapper:  # it passes on to torch's `__call__`, and that is the one call
-                return
+        if name == "forward" and parent is not None and parent.code.kind == "module":
+            record.module = parent.module
+            return
+        if name == "__init__" or not code.has_self or (code.origin == "torch" and name not in _ENTRY_POINTS):
+            return
+        # A `__call__` that only hands on to torch's would make one call of the module look like two.
+        if not (name == "__call__" and code.is_wrapper):
+            self._note_owner(record, frame)
+
+    def _note_owner(self, record: FrameRecord, frame: FrameType) -> None:
+        """Note the frame's `self`, if that is a module or an optimizer."""
         variables = variables_of(frame)
         live = variables.get("self")
-        owner = self._names.known(live)
+        owner = self._names.known(live) or self._name_owner(live, record, frame)
         if owner is None:
-            if not issubclass(type(live), (torch.nn.Module, torch.optim.Optimizer)):
-                return
-            if code.kind != "module" and any(f.code.code.co_name == "__init__" for f in enclosing_frames(record)):
-                return  # still being built, and not yet assigned to its name
-            owner = self._names.owner(live, frame, module_around(parent))
+            return
+        is_zero_grad = record.code.code.co_name == "zero_grad"
         if owner.children is None:
             record.optimizer, record.closure = owner, _code_of(variables.get("closure"))
-            owner.ran = owner.ran or name != "zero_grad"  # that gets a box, but is no step
-        elif name != "zero_grad":
+            owner.ran = owner.ran or not is_zero_grad
+        elif not is_zero_grad:
             record.module = owner
-            self._states.note_call(owner, parent)
+            self._states.note_call(owner, record.parent)
             owner.ran = True
             record.training = training = module_vars(live).get("training")
             if owner.training_when_called is None:
                 owner.training_when_called, owner.dropout = training, dropout_rate(live)
 
+    def _name_owner(self, live: object, record: FrameRecord, frame: FrameType) -> OwnerRecord | None:
+        """Search for the name of a module or optimizer that has none yet. None for any other object."""
+        if not issubclass(type(live), (torch.nn.Module, torch.optim.Optimizer)):
+            return None
+        is_being_built = any(each.code.code.co_name == "__init__" for each in enclosing_frames(record))
+        if is_being_built and record.code.kind != "module":  # it has not been assigned to its name yet
+            return None
+        return self._names.owner(live, frame, module_around(record.parent))
+
     def _note_function(self, record: FrameRecord, function: type, arguments: list[Any], sequence_nr: int) -> None:
         if (function, sequence_nr) in _function_calls_around(record.parent):
-            return  # its `forward` is wrapped, or extends another
+            return  # this call has a record already: its `forward` is decorated, or calls `super().forward`
         call = FunctionCall(function, self._ids(arguments, record), sequence_nr)
         record.function_call = self._function_calls[sequence_nr] = call
         self._last_apply[record.parent] = record
@@ -124,7 +143,7 @@ class OwnerTracker:
 
 
 def _code_of(function: Any) -> CodeType | None:
-    """The code that calling something runs first."""
+    """The first Python code that runs when `function` is called."""
     while type(function) in (functools.partial, MethodType):
         function = function.func if type(function) is functools.partial else function.__func__
     if type(function) is not FunctionType:

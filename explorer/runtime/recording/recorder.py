@@ -29,7 +29,7 @@ from explorer.runtime.recording.watcher import WriteWatcher
 
 
 class Recorder:
-    """Is told of all that the traced code does. It holds frames and tensors, so drop it once the log is made."""
+    """Builds the trackers and passes events to them. It holds frames and tensors, so drop it once the log is made."""
 
     def __init__(
         self, frame: FrameType, options: Options, reads: Iterable[Path], earlier: "Recorder | None" = None
@@ -80,7 +80,7 @@ class Recorder:
         self._code.note_scalars(reads, are_captures=True)
 
     def begin(self) -> None:
-        """Look at what the code is about to read."""
+        """Name the variables that the code is about to read, before it can rebind them."""
         self.memory.begin()
         self._names.index_mentioned()
         self._code.scan_block()
@@ -135,11 +135,11 @@ class Recorder:
         self._measures.finish(self._tensors.records)
 
     def keep_captures(self) -> None:
-        """Copy what replay needs, since the recorded step is only one of a loop's."""
+        """Copy the captures that replay needs, before the loop's later steps overwrite them."""
         self._captures.overwrites.copy_remaining()
 
     def log(self) -> RecordingLog:
-        """All that has been noted."""
+        """The trackers' records, gathered for assembly."""
         return RecordingLog(
             options=self._options,
             scope=self._names.scope,

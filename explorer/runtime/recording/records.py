@@ -1,7 +1,7 @@
 """What the recorder notes as the code runs: the least that the graph can be worked out from.
 
-Records refer to operators and tensors by position, as the graph does. A moment is the number of operators that had
-started by then.
+Records refer to operators and tensors by their position in the log, as the graph does. A `moment` is a point in time,
+given as the number of operators that had started.
 """
 
 import dis
@@ -30,13 +30,13 @@ MISSPELLINGS = ("require_grad", "required_grad", "requires_grads", "require_grad
 
 
 class OwnerRecord(msgspec.Struct, gc=False, eq=False):
-    """A module or an optimizer: the `self` of a frame. It goes by identity, since modules may be equal or falsy."""
+    """A module or an optimizer that is the `self` of a frame. Look it up by id: modules may be equal or falsy."""
 
     ref: weakref.ref[Any]
     path: Path
     type: str
     children: list[tuple[str, "OwnerRecord"]] | None = None  # None for an optimizer
-    is_late: bool = False  # first met after the recording began, so it may be gone before that ends
+    is_late: bool = False  # found only after the recording began, so it may be freed before the recording ends
     ran: bool = False
     searched: bool = False  # its plain attributes have been searched for tensors
     training_at_start: bool | None = None
@@ -45,12 +45,12 @@ class OwnerRecord(msgspec.Struct, gc=False, eq=False):
 
 
 class FunctionCall(msgspec.Struct, gc=False, eq=False):
-    """One call of an autograd.Function, or of a non-reentrant checkpoint, which holds its inputs in the same way."""
+    """One call of an autograd.Function, or of a non-reentrant checkpoint, which also saves its inputs for backward."""
 
     function: Any  # the class; None for a checkpoint
     inputs: list[int | None]
     sequence_nr: int
-    outputs: dict[int, int] = {}  # by position, as they are met
+    outputs: dict[int, int] = {}  # tensor ids by position; each is added when the code first uses that output
     saves: list[tuple[str, int]] | None = None  # None until its node has been seen
 
 
@@ -60,7 +60,7 @@ class CodeRecord(msgspec.Struct, gc=False, eq=False):
     code: CodeType
     kind: FrameKind
     origin: Origin
-    recording: object  # tells this recording's records from those that an earlier one left on a generator
+    recording: object  # a token for the recording: a generator's frame may still carry an earlier one's record
     is_resumable: bool = False  # a generator or a coroutine
     has_self: bool = False
     is_wrapper: bool = False  # it takes `*args, **kwargs`, or is in the standard library, so it gets no box
@@ -78,7 +78,7 @@ class FrameRecord(msgspec.Struct, gc=False, eq=False):
     code: CodeRecord
     parent: "FrameRecord | None"
     called_at: int  # the parent's instruction
-    tracer: Any = None  # a debugger's function, whose slot this took
+    tracer: Any = None  # a debugger's trace function that was in the slot before; `__call__` passes events to it
     module: OwnerRecord | None = None  # the module whose method it runs
     optimizer: OwnerRecord | None = None  # or the optimizer
     closure: CodeType | None = None  # in an optimizer's `step`: the code of the closure that it was given
@@ -107,13 +107,13 @@ def module_around(frame: FrameRecord | None) -> OwnerRecord | None:
 
 
 class OpDetails(msgspec.Struct, gc=False):
-    """What few operators have. It is kept apart, so that the usual `OpRecord` is small."""
+    """The fields that only some operators need. They are kept apart so that the usual `OpRecord` is small."""
 
     keywords: tuple[str, ...] = ()  # the names of the last arguments
-    writes: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()  # the versions that it overwrote
     results: tuple[int, ...] | None = None  # as in `graph.Op`; None for a single tensor
     internal: bool = False  # a detach by which autograd stores or fetches a tensor
-    random: tuple[torch.Generator, torch.Tensor] | None = None  # its generator, and that one's state before it
+    random: tuple[torch.Generator, torch.Tensor] | None = None  # its generator, and the generator's state before
     read: Any = None  # the Python number that it returned
     attributes: tuple[tuple[str, str], ...] = ()
     accumulates: TensorRecord | None = None  # the leaf whose `.grad` it sets
@@ -132,15 +132,15 @@ class OpRecord(msgspec.Struct, gc=False, eq=False):
     inputs: tuple[int, ...]
     grad_mode: GradMode
     default_dtype: torch.dtype
-    sequence_nr: int  # that the next autograd node would get
-    freed: int  # how many storages had died
+    sequence_nr: int  # the number that the next autograd node would get
+    freed: int  # how many storages had been freed before it
     details: OpDetails  # at first the shared `NO_DETAILS`, so write only to what `add_details` gives
     running: NodeKey | None = None  # the node that backward was running
     node: str | None = None  # the node that it made
     outputs: tuple[int, ...] = ()
 
     def add_details(self) -> OpDetails:
-        """Details of its own."""
+        """The record's own `OpDetails`, which may be written to."""
         if self.details is NO_DETAILS:
             self.details = OpDetails()
         return self.details
@@ -186,7 +186,7 @@ class OptimizerStep(msgspec.Struct, gc=False):
 
 
 class TensorState(NamedTuple):
-    """What a name led to at one moment."""
+    """The tensor that a name led to at one moment, for comparing with what the name leads to later."""
 
     address: int
     storage: weakref.ref[Any]
@@ -206,11 +206,11 @@ class CaptureRecord(msgspec.Struct, gc=False):
     counter: int | None
     has_history: bool
     moment: int
-    memory: range | None = None  # the addresses that it reaches over
-    is_borrowed: bool = False  # its memory belongs to NumPy, a file or another tensor's DLPack capsule
+    memory: range | None = None  # the addresses of its data
+    is_borrowed: bool = False  # NumPy, a mapped file or a DLPack capsule can reach its memory
     from_tensors: bool = False  # it may hold other tensors' data, taken without an operator
     fingerprint: Fingerprint | None = None
-    is_plain: bool = False  # its storage and geometry are all there is to it
+    is_plain: bool = False  # it can be rebuilt from its storage and geometry alone
 
 
 class Scalar(NamedTuple):
@@ -218,7 +218,7 @@ class Scalar(NamedTuple):
 
     path: Path
     value: Any
-    is_capture: bool  # a cell's are listed as captures. Only replay asks for the others
+    is_capture: bool  # true for those that a cell reads. The others are not listed, and only replay checks them
 
 
 class Bypass(NamedTuple):
@@ -250,7 +250,7 @@ class ResidentRecord(msgspec.Struct, gc=False):
     role: Role
     nbytes: int
     device: str
-    is_incidental: bool  # only a search of all variables led to it
+    is_incidental: bool  # the traced code does not mention it: it was found by a search of all variables
     freed: int | None = None
 
 
@@ -278,7 +278,7 @@ Activity = Literal["operator", "python", "loader", "iterator", "import", "compil
 
 
 class Place(NamedTuple):
-    """Where time passes."""
+    """What the program is doing, and at which of the user's lines. Wall time is added up for each place."""
 
     activity: Activity
     lines: tuple[tuple[int, int], ...]  # the id of the code and the instruction of each user's frame, innermost first

@@ -26,8 +26,8 @@ def tensors_passed(passed: Any) -> list[torch.Tensor]:
 class ReturnTracker:
     """Notes what the global forward hook is told.
 
-    A module's own hooks run after that one, and may replace the output. For such a module the frame of the call is
-    held until the next operator or return outside it, and tells what was returned in the end.
+    A module's own forward hooks run after the global hook, and may replace the output. So the frame that runs them
+    is held until the next operator or return outside the module, and the final output is read from its variables.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class ReturnTracker:
         self._ops, self._tensors, self._inputs, self._kept = ops, tensors, inputs, kept
 
     def note_return(self, frame: FrameType, call: FrameRecord, module: Any, arguments: Any, output: Any) -> None:
-        """Note that a module's `call` has come to its hooks, which `frame` runs."""
+        """Note that a module's `forward` has returned. `call` is its `__call__`, and `frame` runs its hooks."""
         if self.in_hooks:
             self.finish_hooks(call)
         known = map(self._tensors.last_seen, tensors_passed(arguments))
@@ -49,7 +49,7 @@ class ReturnTracker:
             self._add(call, inputs, output)
 
     def finish_hooks(self, running: FrameRecord | None) -> None:
-        """Note the calls whose hooks have ended, since the frame that is `running` is not inside them."""
+        """Note the outputs of the modules whose hooks have ended: those that the `running` frame is not inside."""
         while self.in_hooks and self.in_hooks[-1][1] not in enclosing_frames(running):
             frame, call, inputs = self.in_hooks.pop()
             self._add(call, inputs, variables_of(frame).get(MODULE_RESULT))

@@ -1,4 +1,4 @@
-"""One recording's life: when it starts and stops, and what it installs meanwhile."""
+"""Starts and stops a recording, and installs the dispatch mode and the hooks for as long as they are needed."""
 
 import inspect
 import os
@@ -66,7 +66,7 @@ def _is_context_manager(frame: FrameType) -> bool:
 
 
 class Stopped(BaseException):
-    """Ends the traced code early, as the user asked. It passes through `except Exception`, and the trace takes it."""
+    """Ends the traced code early, for `stop` and `until`. `except Exception` lets it pass, and the trace catches it."""
 
 
 class Session:
@@ -158,7 +158,7 @@ class Session:
         self._mode.guarded(call_without_mode, self._mode, action, *arguments)
 
     def _before_operator(self, *operator_and_arguments: Any) -> None:
-        if not self._loop.must_stop:  # else it is one of our own, while the recording ends
+        if not self._loop.must_stop:  # else the recorder is finishing, and has called this operator itself
             self._mode.guarded(self._loop.note_operator, *operator_and_arguments)
             self._stop_if_asked()
 
@@ -197,7 +197,11 @@ class Session:
         return steps[0] if len(steps) == 1 and threading.get_ident() == self._thread else None
 
     def _stop_if_asked(self) -> None:
-        """Code that then tidies up is left alone. Only an optimizer is stopped again, as after a bare `except`."""
+        """Raise `Stopped` if the loop is to end.
+
+        After that, operators run freely, so that `finally` blocks work. If a bare `except` has swallowed the
+        exception, it is raised again at the next optimizer step.
+        """
         if self._loop.must_stop:
             self._mode.watch = None
             forget_scaled_step(sys._getframe())

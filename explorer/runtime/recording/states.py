@@ -6,7 +6,7 @@ import torch
 from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from explorer.graph.model import Role
-from explorer.runtime._torch.modules import registered
+from explorer.runtime._torch.modules import all_registered
 from explorer.runtime._torch.tensors import address_of
 from explorer.runtime.core.paths import Path, attributes_of, text_of
 from explorer.runtime.core.settings import settings_of
@@ -21,21 +21,25 @@ _LAZY = (UninitializedParameter, UninitializedBuffer)
 
 
 def parameters_of(optimizer: object) -> list[torch.Tensor]:
-    """What an optimizer holds."""
+    """The tensors in an optimizer's parameter groups."""
     return [tensor for group in attributes_of(optimizer).get("param_groups", ()) for tensor in group["params"]]
 
 
 class StateTracker:
-    """Reads parameters and buffers when the recording ends, and earlier too where a model may not live that long."""
+    """Reads parameters and buffers when the recording ends.
+
+    A model that the traced code builds or converts is also read when it is called, since it may be freed or converted
+    again before the end.
+    """
 
     def __init__(self, tensors: TensorTracker, names: NameIndex) -> None:
         self.log = StateLog()
         self._tensors, self._names = tensors, names
-        self._early: dict[OwnerRecord, dict[int, StateRecord]] = {}
-        self._fresh: set[OwnerRecord] = set()  # read since the last conversion
+        self._early: dict[OwnerRecord, dict[int, StateRecord]] = {}  # what was read at a call, by tensor address
+        self._fresh: set[OwnerRecord] = set()  # the modules read since the last `Module.to` or similar conversion
         self._converted = False
         self._readings = 0  # memory is reused, so only the addresses of one reading can be compared
-        self._has_state: set[OwnerRecord] = set()
+        self._optimizers_read: set[OwnerRecord] = set()
 
     def note_call(self, module: OwnerRecord, caller: FrameRecord | None) -> None:
         """Read a module that was built, found or converted during the recording, unless that has been done."""
@@ -53,17 +57,17 @@ class StateTracker:
         self._fresh.clear()
 
     def note_step(self, owner: OwnerRecord, optimizer: object) -> None:
-        """Read what an optimizer's step has left."""
+        """Note the parameters that an optimizer has just stepped, and their gradients."""
         self.log.stepped = self.log.stepped or set()
         for tensor in parameters_of(optimizer):
             self.log.stepped.add(address_of(tensor))
             self._note_gradient(tensor)
-        if owner.is_late and owner not in self._has_state:
-            self._has_state.add(owner)
-            self._read_state(owner)
+        if owner.is_late and owner not in self._optimizers_read:
+            self._optimizers_read.add(owner)
+            self._read_optimizer_state(owner)
 
     def finish(self, captures: list[CaptureRecord]) -> None:
-        """Read all that is still alive."""
+        """Read the modules and optimizers that ran and are still alive."""
         for owner in [owner for owner in self._early if owner.ref() is not None]:
             self._retire(owner)
         ran = [owner for owner in self._names.owners.values() if owner.ran and owner.ref() is not None]
@@ -74,10 +78,10 @@ class StateTracker:
             if owner.children is not None and owner not in inner:
                 self._read_tree(owner.ref(), owner.path, read)
         for owner in (owner for owner in ran if owner.children is None):
-            self._read_state(owner)
+            self._read_optimizer_state(owner)
             for tensor in parameters_of(owner.ref()):
                 named = None if address_of(tensor) in read else self._names.tensor(tensor, None)
-                # What only the optimizer leads to, and nothing used, is left over from an earlier model.
+                # An unused tensor that only the optimizer holds is left over from an earlier model.
                 if named and (named[0].step != "item" or self._tensors.find(tensor)):
                     self._read(tensor, named[0], "parameter", read)
         self.log.settings = [(owner, settings_of(owner.ref())) for owner in ran]
@@ -105,7 +109,7 @@ class StateTracker:
                 )
 
     def _note_other_optimizers(self) -> None:
-        """Note what the optimizers that did not step hold, unless the one that did had nothing to update."""
+        """Note the parameters of optimizers that did not step. Skipped if those that did had no gradient to apply."""
         if (stepped := self.log.stepped) and not stepped.isdisjoint(self.log.gradients):
             held = (tensor for optimizer in self._names.optimizers() for tensor in parameters_of(optimizer))
             self.log.in_other_optimizers = set(map(address_of, held)) - stepped
@@ -118,8 +122,8 @@ class StateTracker:
 
     def _read_tree(self, root: Any, start: Path, read: dict[int, StateRecord]) -> None:
         for path, module in walk_from(root, start, lambda parent, name: Path(parent, "module", name)):
-            for kind in STATE_KINDS:
-                for name, tensor in registered(module, kind).items():
+            for kind, tensors in zip(STATE_KINDS, all_registered(module)[:2], strict=True):
+                for name, tensor in tensors.items():
                     if tensor is not None:
                         self._read(tensor, Path(path, kind, name), kind, read)
 
@@ -141,13 +145,13 @@ class StateTracker:
         read[address] = self.log.records[address] = state
 
     def _note_gradient(self, tensor: torch.Tensor) -> None:
-        """A `.grad` may have been assigned by hand, as FSDP does."""
+        """Note a tensor's `.grad`. Watching backward is not enough: FSDP, for one, assigns `.grad` by hand."""
         if tensor.is_leaf and tensor.grad is not None:
             record = self._tensors.find(tensor.grad)
             if record is not None and record.producer is not None:
                 self.log.gradients[address_of(tensor)] = record.id
 
-    def _read_state(self, optimizer: OwnerRecord) -> None:
+    def _read_optimizer_state(self, optimizer: OwnerRecord) -> None:
         for path, tensor in self._names.index_state(optimizer):
             if record := self._tensors.find(tensor):
                 self.log.optimizer_state.append((path, record.id))
@@ -167,7 +171,9 @@ def _descendants(owner: OwnerRecord) -> list[OwnerRecord]:
     found = [child for _, child in owner.children or ()]
     seen = set(found)
     for child in found:
-        for _, below in () if child.ran else child.children or ():
+        if child.ran:
+            continue
+        for _, below in child.children or ():
             if below not in seen:
                 seen.add(below)
                 found.append(below)

@@ -1,4 +1,4 @@
-"""The dispatch mode of a timed trace, which tells the wall clock what is our own work, and what that costs."""
+"""The dispatch mode for `time=True`. It keeps the recorder's own work out of the program's wall time."""
 
 import functools
 import sys
@@ -24,7 +24,7 @@ _CACHE_BYTES = 2**21  # about a core's own caches
 
 
 class TimedMode(RecordingMode):
-    """Pauses the wall clock for all that the recorder does. It is a class apart so that other traces pay nothing."""
+    """Pauses the wall clock while the recorder works. It is a subclass so that untimed traces pay nothing for that."""
 
     def __init__(self, first_instruction: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class TimedMode(RecordingMode):
         never_compile(TimedMode.__torch_dispatch__)
 
     def attach(self, recorder: Recorder | None) -> None:
-        """As in any trace. The wall time from now on is this recorder's."""
+        """Also start a new log of wall time, for this recorder."""
         super().attach(recorder)
         root = recorder.root if recorder else None
         is_launcher = root is not None and origin_of(root.f_code.co_filename) == "machinery"
@@ -54,7 +54,7 @@ class TimedMode(RecordingMode):
             self.wall.resume(caller, clock.take_host_seconds() if clock else 0.0, self._dispatch_cost)
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """As in any trace, with the wall clock paused."""
+        """Also pause the wall clock meanwhile."""
         if threading.get_ident() != self._thread:
             return super().guarded(action, *arguments)
         self.wall.pause()
@@ -64,7 +64,7 @@ class TimedMode(RecordingMode):
             self.wall.resume(sys._getframe(1).f_back)  # what ran before our hook was the program's own time
 
     def _locate(self, frame: FrameType | None) -> tuple[FrameRecord | None, int]:
-        """The record of the innermost frame that has one or will get one, so that a wait adds no box to the graph."""
+        """The nearest frame's record, and the moment. Frames without operators are skipped, or they would get boxes."""
         while frame is not None and type(frame.f_trace) is not FrameRecord and kind_of(frame) != "module":
             frame = frame.f_back
         return self.guarded(self.recorder.locate, frame) if frame and self.recorder else None, len(self._ops)

@@ -16,10 +16,10 @@ _NOT_RESULTS = (torch.nn.Module, torch.optim.Optimizer, FunctionType, MethodType
 
 
 def read_variables(names: NameIndex, tensors: TensorTracker, inputs: InputTracker) -> VariableLog:
-    """Find them, as the recording ends."""
+    """Search the scope's variables for tensors that the traced code made. Call it as the recording ends."""
 
     def is_new(tensor: torch.Tensor) -> bool:
-        """Whether the code made a tensor. An old loop variable may point at a weight that it only wrote."""
+        """Whether the code created a tensor, and did not just write to one from outside, such as a weight."""
         record = inputs.made_here(tensor)
         while record is not None and record.previous is not None:
             record = tensors.records[record.previous]
@@ -51,8 +51,10 @@ def read_variables(names: NameIndex, tensors: TensorTracker, inputs: InputTracke
 def _structure(container: Any, tensors: TensorTracker) -> tuple[Any, list[Any]]:
     """A container's spec and leaves, with records for its tensors and None for anything that might hold memory."""
     leaves, spec = pytree.tree_flatten(container, is_leaf=pytree.is_leaf)
-    plain = (leaf if type(leaf) in (bool, int, float, str) else None for leaf in leaves)
-    return spec, [
-        tensors.find(leaf) if issubclass(type(leaf), torch.Tensor) else kept
-        for leaf, kept in zip(leaves, plain, strict=True)
-    ]
+
+    def kept(leaf: Any) -> Any:
+        if issubclass(type(leaf), torch.Tensor):
+            return tensors.find(leaf)
+        return leaf if type(leaf) in (bool, int, float, str) else None
+
+    return spec, [kept(leaf) for leaf in leaves]

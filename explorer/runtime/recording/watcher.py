@@ -17,40 +17,41 @@ class WriteWatcher:
 
     def __init__(self) -> None:
         self.checksums: dict[int, Pages] = {}  # of the watched storages
-        self.watches_all = False  # set once the user's code names a function such as `apply_`
+        self.watches_all = False  # set once the user's code mentions a function that writes directly, such as `apply_`
         self._exempt: set[int] = set()
-        self._outdated: dict[int, int] = {}  # by storage: the tensor records before this one do not hold its data
+        # For each storage that was written unseen: the next tensor id at that time. Earlier records are outdated.
+        self._outdated: dict[int, int] = {}
         self._when_detached: Pages = {}
 
     def exempt(self, storage: StorageRecord) -> None:
         """Never watch the storage of a named capture, which has a fingerprint of its own."""
         self._exempt.add(storage.id)
 
-    def end_exemption(self, capture: TensorRecord, is_lent: bool) -> None:
-        """Treat a named capture like any other tensor, now that a copy replaces its fingerprint's protection."""
+    def end_exemption(self, capture: TensorRecord, is_borrowed: bool) -> None:
+        """Treat a named capture like any other tensor. It is being overwritten, so its fingerprint no longer helps."""
         self._exempt.discard(capture.storage.id)
-        self.note_capture(capture, is_lent)
+        self.note_capture(capture, is_borrowed)
 
     def distrust(self, storage: StorageRecord, next_id: int) -> None:
-        """Count a storage as written, unless it was being watched."""
+        """Assume that a storage has been written, if it has no checksum or fingerprint that could tell."""
         if storage.id not in self._exempt and storage.id not in self.checksums:
             self.checksums[storage.id], self._outdated[storage.id] = {}, next_id
 
     def note_capture(self, tensor: TensorRecord, is_borrowed: bool) -> None:
-        """Watch a capture if something could write to it."""
+        """Watch a capture if code outside torch could write to it, as when its memory `is_borrowed` from NumPy."""
         if is_borrowed or self.watches_all:
             self._add(tensor.storage, _read(tensor, _MOST_COPIED_PAGES))
 
     def note_detached(self, tensor: TensorRecord) -> None:
-        """`.numpy()` starts as a detach, and NumPy may have written by the time that we learn more."""
+        """Take checksums now, in case this detach is the start of `.numpy()`. By the next operator it is too late."""
         self._when_detached = {} if tensor.storage.id in self._exempt else _read(tensor)
 
-    def note_lent(self, storage: StorageRecord) -> None:
-        """Watch the tensor that was detached last, which turns out to be lent to NumPy."""
+    def note_shared_with_numpy(self, storage: StorageRecord) -> None:
+        """Watch the tensor that was detached last, since that detach was the start of `.numpy()`."""
         self._add(storage, self._when_detached)
 
     def accept_writes(self, tensors: list[TensorRecord]) -> None:
-        """Note that an operator has made or written these."""
+        """Renew the checksums of tensors that an operator has made or written."""
         for tensor in tensors:
             if (known := self.checksums.get(tensor.storage.id)) is not None:
                 known.update(_read(tensor, only=known))
@@ -63,7 +64,7 @@ class WriteWatcher:
         if reads_data and any(known.get(page, now) != now for page, now in _read(tensor).items()):
             known.update(_read(tensor, only=known))
             self._outdated[storage.id] = next_id
-        # A version that an operator derived from an earlier one is as outdated as that one.
+        # An in-place operator keeps part of the previous version's data, so its output is outdated if that is.
         oldest = tensor.id if tensor.producer is None or tensor.previous is None else tensor.previous
         return oldest < self._outdated.get(storage.id, 0)
 

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -15,6 +16,17 @@ def test_registries_and_persistence():
     assert list(modules.registered(layer, "parameter")) == ["weight", "bias"]
     persistent = [name for name in modules.registered(layer, "buffer") if modules.is_persistent(layer, name)]
     assert ["weight", "bias", *persistent] == list(layer.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_all_registries_at_once(is_traced):
+    layer = nn.BatchNorm1d(2).eval()
+    layer.add_module("child", nn.ReLU())
+    read = torch.jit.trace(layer, torch.ones(3, 2)) if is_traced else layer
+    names = [[name for name, _ in members.items()] for members in modules.all_registered(read)]
+    assert names == [["weight", "bias"], ["running_mean", "running_var", "num_batches_tracked"], ["child"]]
+    assert set(modules.REGISTRIES.values()) < modules.MODULE_TABLES and "training" not in modules.MODULE_TABLES
 
 
 def test_the_names_that_wrappers_give_their_child():

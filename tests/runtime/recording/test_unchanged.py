@@ -350,7 +350,7 @@ def test_backward_on_another_thread_keeps_its_place():
 
 
 @pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
-@pytest.mark.parametrize("method", ["find", "add_output"])
+@pytest.mark.parametrize("method", ["find", "add_write"])
 def test_a_signal_that_lands_in_the_recorder_reaches_the_user(method, error, monkeypatch):
     def handler(number, frame):
         raise error
