@@ -6,7 +6,7 @@ import re
 import msgspec
 
 from explorer.analysis.comparison import Diff, DiffRow, ValueDiff
-from explorer.analysis.comparison.by_value import MatchedRow, error_text
+from explorer.analysis.comparison.matched_rows import MatchedRow, error_text
 from explorer.analysis.view.wording import TIMES, plural
 from explorer.graph.view import Difference, ErrorPlot, ErrorPoint
 
@@ -54,13 +54,11 @@ def value_report(diff: ValueDiff) -> list[str]:
     match, first = diff.match, diff.divergence
     lines = []
     if first:
-        last = match.last_agreement
-        lines.append(
-            f"Last agreement: {_both(last)}, {error_text(last.error, last.tolerance)}."
-            if last
-            else "Nothing agrees before it."
-        )
-        lines.insert(bool(last), f"First divergence: {first.label}, {first.note}.")
+        divergence = f"First divergence: {first.label}, {first.note}."
+        if last := match.last_agreement:
+            lines += [f"Last agreement: {_both(last)}, {error_text(last.error, last.tolerance)}.", divergence]
+        else:
+            lines += [divergence, "Nothing agrees before it."]
         for which, (side, key) in enumerate(zip("ab", (first.left, first.right), strict=True)):
             if key and (line := match.line(which)):
                 lines.append(f"  {side}: {match.sides[which].name(diff.views[which].tree.by_key[key])} ({line})")

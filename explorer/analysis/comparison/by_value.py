@@ -1,42 +1,22 @@
 """Where the values of two traces diverge, whatever their structure."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from explorer.analysis.comparison.compared_trace import ComparedTrace
 from explorer.analysis.comparison.forward_pass import ForwardPass, ForwardTensor, upstream
-from explorer.analysis.comparison.pairing import Basis, Pairing, TensorPair, TensorValues
+from explorer.analysis.comparison.matched_rows import MatchedRow, error_text, gradient_rows, weight_gradients
+from explorer.analysis.comparison.pairing import Pairing, TensorPair, TensorValues
 from explorer.analysis.comparison.summary import BoxSummary, argument_changes
 from explorer.analysis.view.box import FOLDS, Box
 from explorer.analysis.view.wiring import user_level
 from explorer.analysis.view.wording import short_op
 from explorer.graph.meta import shape_text
-from explorer.graph.model import Phase
 from explorer.graph.view import Difference
 
 ValueLoader = Callable[[Collection[int]], TensorValues]  # replays a live trace, and keeps the tensors with these ids
 _UNRELATED = 0.3  # a relative error that no dtype explains
 _LAYER_SIZE = 16  # a module of at most this many operators is named in place of the call inside it
-_GRADIENT_FACTOR = 10  # on the tolerance: a gradient has been through the network twice, and its sums cancel more
-
-
-class MatchedRow(NamedTuple):
-    """A tensor that both traces have, and the boxes that made it."""
-
-    boxes: tuple[Box, Box]
-    names: tuple[str, str]
-    tensors: tuple[int, int]
-    error: float
-    tolerance: float
-    basis: Basis
-    phase: Phase = "forward"
-
-    @property
-    def agrees(self) -> bool:
-        """Whether rounding explains the error."""
-        return self.error <= self.tolerance
 
 
 class ValueMatch:
@@ -50,7 +30,7 @@ class ValueMatch:
     ) -> None:
         self.sides, self._passes = sides, [ForwardPass(side) for side in sides]
         values = [
-            load({*forward.by_id, *_weight_gradients(forward).values()}) if load else None
+            load({*forward.by_id, *weight_gradients(forward).values()}) if load else None
             for load, forward in zip(loaders, self._passes, strict=True)
         ]
         self._pairing = pairing = Pairing(self._passes, values, rtol)
@@ -275,7 +255,7 @@ class ValueMatch:
         their_sizes = {each.numel for each in other.sources if each not in equals and each.op is None}
         for source in one.sources:
             if source.op is None and source not in equals and source.numel in their_sizes:
-                yield f"{self._name(0, source)} differs too"
+                yield f"{self._passes[0].name(source)} differs too"
                 return
         given = [each for each in one.sources if each.is_computed]
         is_equal = self._pairing.reads_equal_tensors(given, other)
@@ -291,7 +271,7 @@ class ValueMatch:
                 left.by_id[ours], ()
             )
             if is_same and self._pairing.measure([ours], [theirs], any_order=False)[0] > _UNRELATED:
-                return f"{self._name(1, right.by_id[theirs])} is transposed in b"
+                return f"{right.name(right.by_id[theirs])} is transposed in b"
         return None
 
     def _error_note(self, pair: TensorPair) -> str:
@@ -314,7 +294,7 @@ class ValueMatch:
         if not (pair.right.outputs and error > 2 * pair.tolerance):
             return None
         self.last_agreement = self._row(pair)
-        one, other = self._producing_call(0, ours), self._producing_call(1, theirs)
+        one, other = self.sides[0].producing_call(ours), self.sides[1].producing_call(theirs)
         note = f"the same numbers in another order, {error_text(error, pair.tolerance)}"
         return Difference("changed", self.sides[0].name(one), one.key, other.key, note)
 
@@ -327,31 +307,7 @@ class ValueMatch:
 
     @cached_property
     def _gradient_rows(self) -> list[MatchedRow]:
-        """A row for the gradient of each weight matrix that both traces have, in the order of backward."""
-        if any(self.unmatched):  # the losses are not the same
-            return []
-        ours, theirs = map(_weight_gradients, self._passes)
-        coarsest = max((each.tolerance for forward in self._passes for each in forward.results), default=0)
-        tolerance = coarsest * _GRADIENT_FACTOR if self._pairing.rtol is None else self._pairing.rtol
-        rows = []
-        for weight, gradient in sorted(ours.items(), key=lambda item: item[1]):
-            partners = [each for each in self._pairing.equals.get(weight, ()) if each in theirs]
-            if len(partners) != 1 or not self._pairing.is_informative(weight):
-                continue
-            their_gradient = theirs[partners[0]]
-            error, basis = self._pairing.measure([gradient], [their_gradient])
-            if not math.isnan(error):
-                names = f"{self._name(0, weight)}.grad", f"{self._name(1, partners[0])}.grad"
-                boxes = self._producing_call(0, gradient), self._producing_call(1, their_gradient)
-                rows.append(MatchedRow(boxes, names, (gradient, their_gradient), error, tolerance, basis, "backward"))
-        return rows
-
-    def _name(self, which: int, tensor: ForwardTensor) -> str | None:
-        return self.sides[which].graph.values[tensor.ids[0]].name
-
-    def _producing_call(self, which: int, value: int) -> Box:
-        side = self.sides[which]
-        return user_level(side.tree.of_op[side.graph.values[value].producer or 0])
+        return [] if any(self.unmatched) else gradient_rows(self._pairing)  # other losses give other gradients
 
     def _layer_or_call(self, which: int, tensor: ForwardTensor) -> Box:
         """The layer that returned a tensor, or else the call that made it."""
@@ -369,38 +325,8 @@ class ValueMatch:
         return MatchedRow(boxes, names, (pair.left.ids[0], pair.right.ids[0]), pair.error, pair.tolerance, pair.basis)
 
 
-def error_text(error: float, tolerance: float) -> str:
-    """An error beside its tolerance.
-
-    >>> error_text(0.5, 1e-05), error_text(0, 0.25)
-    ('error 5.0e-1, tolerance 1.0e-5', 'error 0, tolerance 2.5e-1')
-    """
-    if math.isinf(error):
-        return "NaNs or infinities differ"
-    return f"error {_scientific(error)}, tolerance {_scientific(tolerance)}"
-
-
-def _scientific(number: float) -> str:
-    return f"{number:.1e}".replace("e-0", "e-").replace("e+0", "e+") if number else "0"
-
-
 def _changed(row: MatchedRow, note: str) -> Difference:
     return Difference("changed", row.names[0], row.boxes[0].key, row.boxes[1].key, note)
-
-
-def _weight_gradients(forward: ForwardPass) -> dict[ForwardTensor, int]:
-    """The gradient that backward left for each weight matrix.
-
-    Vectors are left out, since their gradient can be rounding noise alone, as for a bias before a norm.
-    """
-    return {
-        forward.by_id[state.values[0]]: state.gradient
-        for state in forward.graph.states
-        if state.gradient is not None
-        and state.values
-        and state.values[0] in forward.by_id
-        and len(state.shape or ()) > 1
-    }
 
 
 def _is_innermost_module(box: Box) -> bool:

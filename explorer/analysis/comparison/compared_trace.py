@@ -5,7 +5,7 @@ from functools import cached_property
 
 from explorer.analysis.view import View
 from explorer.analysis.view.box import FOLDS, Box
-from explorer.analysis.view.wiring import STATE_ROLES
+from explorer.analysis.view.wiring import STATE_ROLES, user_level
 from explorer.graph.arguments import Argument, arguments
 from explorer.graph.flow import UNINITIALISED_OPS
 from explorer.graph.model import State, Stats
@@ -87,6 +87,10 @@ class ComparedTrace:
         used = [tensor for tensor in made if tensor in self.variables or self._is_read_outside(box, tensor)]
         last = graph.ops[max(ops)].outputs[:1] if ops else ()
         return [tensor for tensor in used or last if self._is_result(box, tensor)]
+
+    def producing_call(self, tensor: int) -> Box:
+        """The call, as the user wrote it, that made a tensor."""
+        return user_level(self.tree.of_op[self.graph.values[tensor].producer or 0])
 
     def first_reader(self, tensor: int) -> int | None:
         """The first operator that reads a tensor without overwriting it."""

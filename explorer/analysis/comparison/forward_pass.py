@@ -54,6 +54,10 @@ class ForwardPass:
         made = (tensor for tensor in self.tensors if tensor.op is not None and not tensor.op_name.startswith("empty"))
         self.results = [tensor for tensor in made if tensor.outputs and tensor.numel]
 
+    def name(self, tensor: ForwardTensor) -> str | None:
+        """The name of a parameter, a buffer or an input."""
+        return self.graph.values[tensor.ids[0]].name
+
     def _add(self, index: int) -> None:
         value = self.graph.values[index]
         op = None if value.producer is None else self.graph.ops[value.producer]
