@@ -1,4 +1,5 @@
-// Tells which cell `cell 4` was. Its number alone cannot: each run changes it, and a restart gives it to another cell.
+// Finds the cell that a trace calls `cell 4`. The number is not enough, since each run changes a cell's number, and
+// after a restart another cell may have it.
 
 import type { Place } from "../viewer";
 

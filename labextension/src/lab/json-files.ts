@@ -7,7 +7,7 @@ export const FACTORY = "Torch Explorer";
 export const TRACE_NAME = /\.explorer[^.]*\.json$/;
 const TRACE_START = /^\ufeff?\s*\{\s*"format"\s*:\s*"explorer"/;
 
-/** Such a file goes to the viewer. One with a trace's name is in the JSON viewer only if the user asked for that. */
+/** Reopens a trace in our viewer. A file named `.explorer.json` is left alone: the user chose the JSON viewer for it. */
 export function reopenTraces({ commands, docRegistry }: JupyterFrontEnd): void {
   docRegistry.addWidgetExtension("JSON", {
     createNew(widget, context) {

@@ -6,7 +6,10 @@ import { hub, MIME_TYPE, WIDGET_MIME_TYPE } from "../widget/hub";
 import type { Link } from "../widget/link";
 import { codeCells, outputsOf } from "./notebook";
 
-/** By widget. It outlives the kernel, and does not depend on a view, which a notebook draws only when it is in sight. */
+/**
+ * The latest changes to each widget's output, by widget id. They are kept here and not in a view, since they must
+ * outlive the kernel, and a notebook draws only the views that are on screen.
+ */
 const latest = new Map<string, { changes: Partial<Output>; text: string }>();
 
 export function followWidgets(): void {

@@ -13,7 +13,7 @@ import { jump, shownIn } from "./notebook";
 import { Pane } from "./pane";
 import { forget, upToDate } from "./saving";
 
-/** Moving a cell removes its output and then makes it again. */
+/** A trace is released only after this delay, since moving a cell removes its output and then makes it again. */
 const RELEASE_DELAY_MS = 1000;
 
 /** A view beside its notebook, with the output that it follows. */
@@ -44,7 +44,7 @@ export class Workbench {
     const pane = new Pane();
     const renderModel = async ({ data }: IRenderMime.IMimeModel) => {
       const output = data[MIME_TYPE] as unknown as Output;
-      // Saving brings the output up to date with the view, which is no reason to lose the view.
+      // Saving rewrites the output with what the view already shows, so the view need not be drawn again.
       const drawn = this.showing.get(pane);
       if (drawn && drawn.header?.id === output.header?.id && upToDate(drawn).packed === upToDate(output).packed) return;
       await this.show(pane, output, this.actions(pane.node, output));

@@ -37,7 +37,7 @@ async function show(element: HTMLElement): Promise<void> {
     request: (message) => (message.type === "search" ? search : whole).request(message),
   };
   mount(element, { snapshot: data, kernel, fill: true });
-  // The first layout should not have to share the processor with them. A failure is told to whoever asks.
+  // The first layout should not have to share the processor with them. A failure shows at the first request.
   setTimeout(() => Promise.allSettled([search.open(), whole.open()]), HEAD_START_MS);
 }
 

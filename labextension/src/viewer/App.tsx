@@ -14,7 +14,7 @@ import { IconButton } from "./panels/Icon";
 import { Inspector } from "./panels/Inspector";
 import { Outline } from "./panels/Outline";
 import { Results, useSearch } from "./panels/Results";
-import { Source } from "./panels/Source";
+import { TimedSource } from "./panels/Source";
 import { staleCaptures } from "./panels/Stale";
 import { Facts } from "./panels/text";
 import { Connection, Shell } from "./Shell";
@@ -24,7 +24,7 @@ import { Memory, STORAGES } from "./tables/Memory";
 
 /** From this width there is room for the outline beside the graph and the inspector. */
 const WIDE = 980;
-/** Its best rows come first, so it opens at the top wherever the selection is. */
+/** This table is sorted with the best rows first, so it opens at the top and not at the selection. */
 const RANKING = "checkpoint_savings";
 
 const titleOf = (tab: string) => (tab === RANKING ? "Checkpointing" : sentence(tab));
@@ -66,7 +66,7 @@ function SidePane({ view, side, onSide }: { view: Controller; side: string; onSi
       {side === "outline" ? (
         <Outline view={view} />
       ) : side === "source" && wall_time ? (
-        <Source view={view} time={wall_time} />
+        <TimedSource view={view} time={wall_time} />
       ) : (
         <section class="tx-scroll" aria-label="Findings" onKeyDown={(event) => rove(event, "button")}>
           <Findings notices={notices} onGo={(key) => view.goTo(key)} />

@@ -1,4 +1,4 @@
-// The outermost element of every view, and the word on whether a kernel is behind it.
+// The outermost element of every view, and the note that says whether the view is live.
 
 import type { ComponentChildren, Ref } from "preact";
 import { useEffect, useRef } from "preact/hooks";

@@ -10,7 +10,7 @@ interface Paint {
   /** The same colour in an exported picture, which has no theme. */
   readonly fill: string;
   readonly note: string;
-  /** Stands for the note on a box, where that would be repeated on nearly all of them. */
+  /** A short mark to show in place of the note, if nearly all boxes would have the same note. */
   readonly sign?: string;
 }
 
@@ -26,7 +26,7 @@ interface Metric {
   readonly title: string;
   readonly read: (node: Node) => number | string | null | undefined;
   readonly show?: (value: number) => string;
-  /** The flag without which it is unknown. */
+  /** The flag, such as `--time`, that a trace must be recorded with to have this colouring. */
   readonly needs?: string;
 }
 

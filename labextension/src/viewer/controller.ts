@@ -16,10 +16,11 @@ export type Move =
   | { readonly kind: "start" | "show"; readonly key: string | null }
   | { readonly kind: "hold"; readonly key: string; readonly dx: number; readonly fromRight?: boolean };
 
+/** The boxes upstream or downstream of one box, which the picture highlights. */
 interface Trail {
   readonly key: string;
   readonly direction: Direction;
-  /** The kernel's answer. Until it comes, the drawn lines stand in for it. */
+  /** The boxes as the kernel found them. Until its answer comes, the drawn lines are followed instead. */
   readonly exact?: ReadonlySet<string>;
 }
 
@@ -43,9 +44,12 @@ export class Controller extends Observable {
   trail: Trail | null = null;
   /** Counts the times that the graph was asked to come to the front. */
   visits = 0;
+  /** The state that `scene` shows. It lags behind `state` while a layout runs. */
   private drawn: ViewState;
-  private wanted: Move | null;
-  private selecting = 0;
+  /** The move to make when the running layout ends. */
+  private pendingMove: Move | null;
+  /** Lets a `goTo` that has waited for the kernel notice that something else was selected meanwhile. */
+  private selectionCount = 0;
 
   constructor(readonly options: Options) {
     super();
@@ -63,7 +67,7 @@ export class Controller extends Observable {
     const target = overview.selection ?? (overview.root.failed ? overview.focus : null);
     if (target) this.state = revealed(this.state, this.source.around(target), target);
     this.drawn = { ...this.state, open: [] };
-    this.wanted = { kind: "start", key: target ?? this.state.selection ?? overview.focus ?? null };
+    this.pendingMove = { kind: "start", key: target ?? this.state.selection ?? overview.focus ?? null };
     this.draw();
   }
 
@@ -105,19 +109,19 @@ export class Controller extends Observable {
 
   /** Selects a box and leaves the picture where it is. */
   select(selection: string | null): void {
-    this.selecting++;
+    this.selectionCount++;
     if (selection !== this.state.selection) this.change({ ...this.state, selection });
   }
 
   /** Selects a box, opens those around it and brings it into view. */
   async goTo(key: string | null): Promise<void> {
     if (!key) return this.select(null);
-    const turn = ++this.selecting;
+    const turn = ++this.selectionCount;
     const known = this.source.nodes.has(key);
     if (!known) this.set({ message: this.source.connected ? this.source.waiting : null });
     try {
       const around = known ? this.source.around(key) : await this.source.locate(key);
-      if (turn !== this.selecting) return;
+      if (turn !== this.selectionCount) return;
       this.message = null;
       this.visits++;
       this.change({ ...revealed(this.state, around, key), selection: key }, { kind: "show", key });
@@ -152,10 +156,10 @@ export class Controller extends Observable {
     const index = shownMember(this.state, level);
     const [from, to] = [level.nodes[index], level.nodes.at((index + by) % level.nodes.length)];
     if (!from || !to) return;
-    const twins = await this.twins(from.key, to.key);
+    const pairs = await this.correspondingBoxes(from.key, to.key);
     const { open, selection } = this.state;
-    const kept = twins.reduce((keys, [old, twin]) => withKey(keys, twin, open.includes(old)), open);
-    const state = { ...this.state, open: kept, selection: new Map(twins).get(selection ?? "") ?? selection };
+    const kept = pairs.reduce((keys, [old, match]) => withKey(keys, match, open.includes(old)), open);
+    const state = { ...this.state, open: kept, selection: new Map(pairs).get(selection ?? "") ?? selection };
     this.change(withMember(state, key, to.key), { kind: "hold", key, dx: 0, fromRight });
   }
 
@@ -203,26 +207,26 @@ export class Controller extends Observable {
   }
 
   /** Pairs the drawn boxes of one member with those at the same places in another. */
-  private async twins(from: string, to: string): Promise<Array<[string, string]>> {
+  private async correspondingBoxes(from: string, to: string): Promise<Array<[string, string]>> {
     const inside = this.scene?.boxes.get(from)?.inside && this.source.levels.get(from);
-    // A busy kernel must not hold up the step: the member's inside then follows when it comes.
+    // A busy kernel must not delay the step. In that case the new member's level is drawn when it arrives.
     const pause = new Promise<null>((resolve) => setTimeout(resolve, 300, null));
     const other = inside && (await Promise.race([this.source.level(to).catch(() => null), pause]));
     const pairs = (inside && other ? inside.nodes : []).map((node, index) => {
-      const twin = other?.nodes[index];
-      return twin ? this.twins(node.key, twin.key) : [];
+      const match = other?.nodes[index];
+      return match ? this.correspondingBoxes(node.key, match.key) : [];
     });
     return [[from, to], ...(await Promise.all(pairs)).flat()];
   }
 
-  /** Takes on a new state, lays it out if its shape differs, and then makes the move. */
+  /** Sets the state, runs a layout if other boxes or labels are now shown, and then moves the camera. */
   change(state: ViewState, move?: Move): void {
     const reshaped = (["open", "unfolded", "members", "labels"] as const).some(
       (part) => state[part] !== this.state[part],
     );
     if (state.selection !== this.state.selection) this.trail = null;
     this.state = state;
-    if (reshaped || this.progress) this.wanted = move ?? this.wanted;
+    if (reshaped || this.progress) this.pendingMove = move ?? this.pendingMove;
     else if (move) this.move = move;
     if (reshaped) this.draw();
     this.options.onState?.(state);
@@ -243,7 +247,7 @@ export class Controller extends Observable {
     try {
       const scene = await layOut(state, { levels: this.source.levels, measure, run });
       if (!current()) return;
-      [this.scene, this.drawn, this.move, this.wanted] = [scene, state, this.wanted, null];
+      [this.scene, this.drawn, this.move, this.pendingMove] = [scene, state, this.pendingMove, null];
       this.fetchOpenLevels();
     } catch (error) {
       if (!current()) return;
@@ -264,7 +268,7 @@ export class Controller extends Observable {
     try {
       await this.source.level(key);
       const state = clicked && this.state.open.includes(key) ? this.withMemberOpen(this.state, key) : this.state;
-      this.change({ ...state, open: [...state.open] }, this.wanted ?? { kind: "hold", key, dx: 0 });
+      this.change({ ...state, open: [...state.open] }, this.pendingMove ?? { kind: "hold", key, dx: 0 });
     } catch (error) {
       this.message = messageOf(error);
       this.state = { ...this.state, open: withKey(this.state.open, key, false) };

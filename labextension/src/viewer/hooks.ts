@@ -10,7 +10,7 @@ export function useChanges(subject: Observable | null): void {
   useLayoutEffect(() => subject?.subscribe(() => setCount((count) => count + 1)), [subject]);
 }
 
-export interface Answer<T> {
+export interface AsyncResult<T> {
   /** The latest value. While `waiting`, it answers an earlier question. */
   readonly value?: T;
   readonly error?: string;
@@ -18,8 +18,8 @@ export interface Answer<T> {
 }
 
 /** Asks again whenever `inputs` change, and ignores answers that come too late. */
-export function useAnswer<T>(ask: () => Promise<T> | null, inputs: readonly unknown[]): Answer<T> {
-  const [answer, setAnswer] = useState<Answer<T>>({ waiting: false });
+export function useAnswer<T>(ask: () => Promise<T> | null, inputs: readonly unknown[]): AsyncResult<T> {
+  const [answer, setAnswer] = useState<AsyncResult<T>>({ waiting: false });
   useLayoutEffect(() => {
     let current = true;
     const asked = ask();

@@ -17,8 +17,11 @@ export { unpack, unpackAny, unpackContrast } from "./read";
 export type { Statuses } from "./source";
 export type { ViewState } from "./state";
 
-/** Gives a function that draws into `element` until the signal ends it. The styles go along, to any frame or shadow root. */
-function stage(
+/**
+ * Gives a function that draws into `element` until the signal is aborted. The styles are put beside the view, so that
+ * they apply in any frame or shadow root.
+ */
+function renderInto(
   element: HTMLElement,
   { signal, fill }: Lifetime,
   dispose?: () => void,
@@ -41,7 +44,7 @@ function stage(
 /** Shows a trace. */
 export function mount(element: HTMLElement, options: Options): Viewer {
   const view = new Controller(options);
-  stage(element, options, () => view.dispose())(h(App, { view }));
+  renderInto(element, options, () => view.dispose())(h(App, { view }));
   return {
     select: (key) => void (key !== view.state.selection && view.goTo(key)),
     describe: (key) =>
@@ -57,7 +60,7 @@ export function mount(element: HTMLElement, options: Options): Viewer {
 
 /** Shows a live model's tables. */
 export function mountTables(element: HTMLElement, options: TablesOptions): TablesViewer {
-  const draw = stage(element, options);
+  const draw = renderInto(element, options);
   let current = options;
   const update: TablesViewer["update"] = (changes) => {
     current = { ...current, ...changes };
@@ -72,11 +75,11 @@ export function mountComparison(element: HTMLElement, options: ComparisonOptions
   const { comparison: contrast, fill, onOpenInTab } = options;
   const views = linkedViews(contrast);
   const dispose = () => views.map((view) => view.dispose());
-  stage(element, options, dispose)(h(Comparison, { contrast, views, fill, onOpenInTab }));
+  renderInto(element, options, dispose)(h(Comparison, { contrast, views, fill, onOpenInTab }));
 }
 
 /** Says why something cannot be shown. */
 export function showRefusal(element: HTMLElement, error: unknown): void {
   element.replaceChildren();
-  stage(element, {})(h("p", { class: "tx tx-refusal", role: "alert" }, messageOf(error)));
+  renderInto(element, {})(h("p", { class: "tx tx-refusal", role: "alert" }, messageOf(error)));
 }

@@ -30,10 +30,10 @@ export function neighbours(scene: Scene, key: string | null): Map<Line | string,
   return found;
 }
 
-/** A way from one joint to another, and the item at each end. */
+/** A link in the search for reachable boxes: the names at its ends, as in `Line.joins`, and the item at each end. */
 type Step = { readonly joins: readonly [string, string]; readonly items: readonly [string, string] };
 
-/** A line's own step. A tag is not joined to its tensor's maker by a line, so the two meet at a joint named after it. */
+/** The steps along a line. No line leads from a tensor's producer to its tags, so extra steps join them by its id. */
 function stepsOf({ joins, wire: { from, to, edges } }: Line): Step[] {
   const byName = edges.flatMap(({ tensor, source }): Step[] => {
     const name = `\ntensor\n${tensor}`;

@@ -32,7 +32,7 @@ export interface Options extends Lifetime {
 export interface Viewer {
   /** Selects a box, opens those around it and brings it into view. */
   select(key: string | null): void;
-  /** As much as can be had of what the inspector shows. */
+  /** A box's details. Without a kernel they may hold only the node, and for an unknown key they are null. */
   describe(key: string): Promise<Details | null>;
   setStatuses(stale: Statuses): void;
   setOverlay(overlay: Overlay | null): void;

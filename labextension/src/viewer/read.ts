@@ -76,7 +76,7 @@ export function afterPause<T>(value: T): Promise<T> {
 
 const unpacked = (packed: string) => inflated(packed).then(parsed).then(afterPause);
 
-/** For data that came in one file with this script. There only an accident can spoil it, and gzip notices that. */
+/** Unpacks without checking the schema, for data in the same file as this script. gzip detects accidental damage. */
 export const unpackOwn = <T>(packed: string) => unpacked(packed) as Promise<T>;
 
 export const unpack = (packed: string): Promise<Snapshot> => unpacked(packed).then(checkSnapshot).then(afterPause);

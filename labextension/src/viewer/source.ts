@@ -26,7 +26,7 @@ export type Statuses = Readonly<Record<string, Stale>>;
 
 /** A connection to the process that holds the trace. A failure rejects with an Error whose message is shown. */
 export interface Kernel {
-  /** True if it only reads the rest of a saved snapshot, and so has no values. */
+  /** True for a worker that answers from a saved file. It has no tensor values. */
   readonly saved?: boolean;
   request<R extends Request>(message: R): Promise<Replies[R["type"]]>;
 }
@@ -45,7 +45,7 @@ export class Source {
   /** What the last search for a NaN gave. */
   badValue?: BadValue;
   private readonly parents = new Map<string, string>();
-  /** What the last search found. A file may have no details of these boxes, to say where they lie. */
+  /** The last search's hits. `locate` uses their paths, since a saved file may lack the details of these boxes. */
   private hits: readonly Hit[] = [];
   private readonly pending = new Map<string, Promise<unknown>>();
   private index?: { size: number; entries: readonly Entry[] };
@@ -71,12 +71,12 @@ export class Source {
     return ![...this.nodes.values()].some(({ key, children }) => children && !this.levels.has(key));
   }
 
-  /** What a slow answer is put down to. */
+  /** The message to show while an answer is slow to come. */
   get waiting(): string {
     return this.live ? "Waiting for the kernel…" : "Reading the file…";
   }
 
-  /** Changes the kernel. What the old one has not answered fails, so nothing waits for ever. */
+  /** Changes the kernel. Requests that the old kernel has not answered are rejected, so nothing waits for ever. */
   connect(kernel: Kernel | null): void {
     if (kernel === (this.connection?.kernel ?? null)) return;
     for (const abandon of this.connection?.abandoned ?? []) abandon();
@@ -132,7 +132,7 @@ export class Source {
     return this.ask("Following single tensors", { type: "related", key, direction });
   }
 
-  /** Rows of a table. Without a kernel, one that the snapshot cut short is sorted and filtered as far as it goes. */
+  /** Rows of a table. Without a kernel, only the rows that the snapshot holds are sorted and filtered. */
   async page(request: TableRequest): Promise<Table> {
     const table = this.tables.get(request.name);
     if (!table) return this.ask("This table", request);
@@ -141,7 +141,7 @@ export class Source {
     return held ? { ...localPage(table, request), total: table.total } : this.ask("This table", request);
   }
 
-  /** Brings the rows held of the table of captures up to date. A trace that was read from a file has no statuses. */
+  /** Updates the `status` column in the snapshot's table of captures. In a loaded trace that column stays empty. */
   setStatuses(stale: Statuses): void {
     const table = new Map(this.snapshot.tables).get("captures");
     if (!table) return;
@@ -153,7 +153,7 @@ export class Source {
     const rows = table.rows.map((row) => {
       const [key, old] = [String(row[tensor] ?? row[name]), row[status]];
       const now = Object.hasOwn(stale, key) ? (stale[key] as Stale).status : "same";
-      // The table says how the traced code changed a capture, and it has said so from the start.
+      // `updated` means that the traced code itself changed the capture, which the table's first status already says.
       return old ? row.with(status, now === "updated" ? old : now) : row;
     });
     this.tables.set("captures", { ...table, rows });

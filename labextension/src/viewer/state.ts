@@ -21,7 +21,7 @@ export function firstState(overview: Overview, earlier?: Partial<ViewState> | nu
   const open = earlier?.open ?? overview.open ?? [];
   const selection = overview.selection ?? earlier?.selection ?? null;
   const usual = overview.root.graph ? "graph" : "phase";
-  const colouring = withoutOverlay(earlier?.colouring ?? usual); // the earlier data was for another trace
+  const colouring = withoutOverlay(earlier?.colouring ?? usual); // an earlier overlay belongs to another trace
   return { unfolded: [], members: [], labels: [], ...earlier, open, selection, colouring };
 }
 
@@ -35,7 +35,7 @@ export function withMember(state: ViewState, repeat: string, member: string): Vi
   return { ...state, members: [...state.members.filter(([key]) => key !== repeat), [repeat, member]] };
 }
 
-/** What a box is marked for. A note is no problem. */
+/** The severity that a box is marked with. A finding of severity `info` gives no mark. */
 export const problemOf = ({ failed, severity }: Node) => (failed ? "error" : severity === "info" ? null : severity);
 
 /** The position of the member that a folded repeat shows: the chosen one, or else the most interesting. */
@@ -50,7 +50,7 @@ export function shownMember(state: ViewState, repeat: Level): number {
   return preferences.map((prefers) => repeat.nodes.findIndex(prefers)).find((index) => index >= 0) ?? 0;
 }
 
-/** Opens the boxes around `key`, outermost first in `around`, and turns each repeat to the member on the way. */
+/** Opens the boxes `around` the box `key` (outermost first), and has each repeat show the member that holds it. */
 export function revealed(state: ViewState, around: readonly Node[], key: string): ViewState {
   return around.reduce((next, box, depth) => {
     const open = withKey(next.open, box.key, true);

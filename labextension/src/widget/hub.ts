@@ -1,5 +1,5 @@
-// What the loaders and the lab extension share. anywidget evaluates the loader anew for each widget, so it lives on
-// the page's global object.
+// The hub: the state that the widgets' loaders and the lab extension share. anywidget evaluates the loader anew for
+// each widget, so the hub lives on the page's global object.
 
 import type { Options } from "../viewer";
 import type { Details, Output } from "../viewer/wire";
@@ -10,7 +10,7 @@ export const WIDGET_MIME_TYPE = "application/vnd.jupyter.widget-view+json";
 
 export interface Host extends Pick<Options, "fill" | "onJump" | "onOpenInTab"> {
   readonly signal: AbortSignal;
-  /** `onJump` is the view's own, which knows the cells that the details name. */
+  /** Called with the view's own `onJump`, which can find the cells that the details name. */
   readonly onSelect?: (details: Details | null, onJump: Options["onJump"]) => void;
 }
 

@@ -15,7 +15,7 @@ const OUTPUT_VERSION = 1;
 const earlier = new Map<string, { state: ViewState; first: readonly string[] }>();
 
 /** A new run keeps what the user opened and closed. What is new in it opens as it would have anyway. */
-function takeOver(place: string, first: readonly string[]): ViewState | null {
+function inheritedState(place: string, first: readonly string[]): ViewState | null {
   const old = earlier.get(place);
   if (!old) return null;
   const open = new Set([...old.state.open, ...first.filter((key) => !old.first.includes(key))]);
@@ -23,7 +23,7 @@ function takeOver(place: string, first: readonly string[]): ViewState | null {
 }
 
 export async function show(element: HTMLElement, output: Output, host: Host): Promise<void> {
-  await refusing(element, host, () => {
+  await drawOrShowError(element, host, () => {
     if (output.version > OUTPUT_VERSION) {
       throw new Error("A newer jupyter-torch-explorer saved this output. Upgrade to see it, or run the cell again.");
     }
@@ -35,25 +35,25 @@ export async function show(element: HTMLElement, output: Output, host: Host): Pr
 
 /** Draws the text of a `.explorer.json` file. */
 export async function showFile(element: HTMLElement, text: string, host: Host): Promise<void> {
-  await refusing(element, host, async () => {
+  await drawOrShowError(element, host, async () => {
     prepare();
     element.replaceChildren(Object.assign(document.createElement("p"), { textContent: "Reading the file…" }));
     const archive = new Archive(async () => ({ kind: "file", pieces: [text] }), host.signal);
     const snapshot = await archive.opening();
-    if (claim(element, host)) mount(element, { ...host, snapshot, kernel: archive });
+    if (clearIfOpen(element, host)) mount(element, { ...host, snapshot, kernel: archive });
   });
 }
 
-async function refusing(element: HTMLElement, host: Host, draw: () => Promise<void>): Promise<void> {
+async function drawOrShowError(element: HTMLElement, host: Host, draw: () => Promise<void>): Promise<void> {
   try {
     await draw();
   } catch (error) {
-    if (claim(element, host)) showRefusal(element, error);
+    if (clearIfOpen(element, host)) showRefusal(element, error);
   }
 }
 
 /** Empties the element, unless the view was closed while its data was being read. */
-function claim(element: HTMLElement, { signal }: Host): boolean {
+function clearIfOpen(element: HTMLElement, { signal }: Host): boolean {
   if (!signal.aborted) element.replaceChildren();
   return !signal.aborted;
 }
@@ -68,7 +68,7 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
   const { header, place = header.id } = output;
   const saved = await unpack(output.packed);
   const lastSeen = output.statuses ? await unpack(output.statuses) : saved;
-  if (!claim(element, host)) return;
+  if (!clearIfOpen(element, host)) return;
   let link: Link | null = null;
   let selection = saved.overview.selection ?? null;
   const first = saved.overview.open ?? [];
@@ -87,7 +87,7 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
     link?.model.save_changes();
     if (host.onSelect) void announce(selection);
   };
-  const viewer = mount(element, { ...host, snapshot: saved, state: takeOver(place, first), onState, onJump });
+  const viewer = mount(element, { ...host, snapshot: saved, state: inheritedState(place, first), onState, onJump });
   if (output.statuses != null) viewer.setStatuses(Object.fromEntries(lastSeen.stale ?? []));
 
   follow(header.id, host.signal, (next, until) => {
@@ -114,13 +114,13 @@ async function showTrace(element: HTMLElement, output: Output, host: Host): Prom
 
 async function showComparison(element: HTMLElement, output: Output, host: Host): Promise<void> {
   const comparison = await unpackContrast(output.packed);
-  if (claim(element, host)) mountComparison(element, { ...host, comparison });
+  if (clearIfOpen(element, host)) mountComparison(element, { ...host, comparison });
 }
 
 async function showModel(element: HTMLElement, { header, packed }: Output, host: Host): Promise<void> {
   const read = async (text: string) => (await unpack(text)).tables ?? [];
   const tables = await read(packed);
-  if (!claim(element, host)) return;
+  if (!clearIfOpen(element, host)) return;
   const viewer = mountTables(element, { ...host, title: header.title, tables });
   let updates = Promise.resolve();
   // One at a time, so that a large update cannot overtake a later one.

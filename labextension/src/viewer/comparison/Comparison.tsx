@@ -13,7 +13,7 @@ import { Shell } from "../Shell";
 import { ExportMenu, SearchField, Shortcuts, WindowTools } from "../Toolbar";
 import type { Contrast, Difference, Node } from "../wire";
 import { ErrorPlot, errorText } from "./ErrorPlot";
-import type { Pair } from "./link";
+import type { LinkedViews } from "./link";
 
 const MOST_LISTED = 500;
 const SEVERITY = { added: "good", removed: "error", changed: "warning" };
@@ -38,7 +38,7 @@ function verdicts({ differences = [], divergence, errors }: Contrast): string[] 
   return divergence ? [structure, "statistics diverge"] : [structure];
 }
 
-type CardProps = { difference: Difference; views: Pair; title?: string; agrees?: boolean };
+type CardProps = { difference: Difference; views: LinkedViews; title?: string; agrees?: boolean };
 
 function Card({ difference, views, title, agrees }: CardProps) {
   const { change, label, left, right, note } = difference;
@@ -63,7 +63,7 @@ function Card({ difference, views, title, agrees }: CardProps) {
   );
 }
 
-function Differences({ contrast, views }: { contrast: Contrast; views: Pair }) {
+function Differences({ contrast, views }: { contrast: Contrast; views: LinkedViews }) {
   const { differences = [], divergence, errors } = contrast;
   const last = errors?.last_agreement;
   return (
@@ -91,7 +91,7 @@ function Differences({ contrast, views }: { contrast: Contrast; views: Pair }) {
   );
 }
 
-type Props = { contrast: Contrast; views: Pair; fill?: boolean; onOpenInTab?: () => void };
+type Props = { contrast: Contrast; views: LinkedViews; fill?: boolean; onOpenInTab?: () => void };
 
 export function Comparison({ contrast, views, fill, onOpenInTab }: Props) {
   useChanges(views[0]);

@@ -3,14 +3,14 @@
 import { useState } from "preact/hooks";
 import { classes } from "../format";
 import type { ErrorPoint, ErrorPlot as Plot } from "../wire";
-import type { Pair } from "./link";
+import type { LinkedViews } from "./link";
 
 const agrees = ({ error, tolerance }: ErrorPoint) => error !== null && error <= tolerance;
 const short = (value: number) => (value === 0 ? "0" : value.toExponential(1));
 export const errorText = ({ error, tolerance }: ErrorPoint) =>
   error === null ? "NaNs or infinities differ" : `error ${short(error)}, tolerance ${short(tolerance)}`;
 
-export function ErrorPlot({ plot: { points }, views }: { plot: Plot; views: Pair }) {
+export function ErrorPlot({ plot: { points }, views }: { plot: Plot; views: LinkedViews }) {
   const [pointed, setPointed] = useState<ErrorPoint | null>(null);
   const tolerances = points.map(({ tolerance }) => tolerance).filter((tolerance) => tolerance > 0);
   // The scale ends a little below the tolerance. Smaller errors, and exact agreement, lie on the bottom line.

@@ -12,7 +12,7 @@ const { ATTRIBUTES, COLOURS, FILLS, ROWS } = PICTURE;
 const UNPRINTABLE = /[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]/gu;
 const ESCAPES: Readonly<Record<string, string>> = { "&": "&amp;", "<": "&lt;", ">": "&gt;", "\\": "\\\\" };
 
-interface Paint {
+interface Swatch {
   readonly fill: string;
   readonly note: string;
 }
@@ -20,7 +20,7 @@ interface Paint {
 /** One trace of a picture. A comparison has two. */
 export interface Side {
   readonly panels: readonly Panel[];
-  readonly paint?: (node: Node) => Paint | undefined;
+  readonly paint?: (node: Node) => Swatch | undefined;
   readonly title?: string;
 }
 
@@ -28,7 +28,7 @@ export interface Figure {
   readonly sides: readonly Side[];
   readonly heading: NonNullable<Overview["heading"]>;
   readonly labels: readonly string[];
-  readonly legend?: { readonly title: string; readonly legend: readonly Paint[] } | null;
+  readonly legend?: { readonly title: string; readonly legend: readonly Swatch[] } | null;
 }
 
 function text(words: string): string {
@@ -43,7 +43,7 @@ const title = (name: string, caption: string, quiet = false) =>
 const look = (fill: string, border: string, heavy: boolean, dashed = false) =>
   `style="rounded,filled${dashed ? ",dashed" : ""}" fillcolor="${fill}" color="${border}" penwidth=${heavy ? 1.6 : 0.8}`;
 
-/** Draws one panel. A repeat shares a letter with the panel that enlarges it, and an arrow that is cut a number. */
+/** Draws one panel. A letter links a repeat to its own panel, and a number links the halves of a cut arrow. */
 class Painter {
   private readonly names = new Map<string, string>();
   private readonly columnOf = new Map<string, number>();

@@ -87,7 +87,7 @@ export class Panel {
     return this.rows.get(key) ?? 0;
   }
 
-  /** Each box lies below its sources. One without any lies just above its first reader. */
+  /** Each box lies below its sources. A box without sources lies just above its first reader. */
   private assignRows(order: readonly string[]): void {
     for (const key of order) {
       this.rows.set(

@@ -1,4 +1,4 @@
-// Where you are. The headings of the boxes around you, and a repeat's buttons, are often out of sight.
+// The path of open boxes around the view, since their headings and a repeat's buttons are often off screen.
 
 import type { Controller } from "../controller";
 import { useChanges } from "../hooks";

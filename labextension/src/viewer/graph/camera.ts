@@ -12,11 +12,11 @@ const ZOOM_RANGE: [number, number] = [0.02, 3];
 const READABLE = 0.85;
 /** A first view is made this small only if all of the picture then shows. */
 const LEGIBLE = 0.7;
-/** A picture of this few boxes is shown whole, however small. If none is open, it may have as many inputs too. */
+/** A picture of at most this many boxes is shown whole. If no box is open, inputs and outputs may double the number. */
 const SMALL = 16;
 const MARGIN = 14;
 
-/** Where to put one axis: the focus in the middle, but with no empty space at an end while there is more to show. */
+/** The translation along one axis that centres a span, but leaves no empty space while part of the picture is cut off. */
 export function framed(view: number, total: number, start: number, length: number): number {
   if (total <= view) return (view - total) / 2;
   const wish = length > view - 2 * MARGIN ? MARGIN - start : (view - length) / 2 - start;
@@ -110,7 +110,7 @@ export class Camera extends Observable {
     else if (box) this.show(scene, box, before);
   }
 
-  /** Keeps a box's heading under the pointer. One that opens past the right edge slides left, within that rule. */
+  /** Keeps a box's heading under the pointer. A box that opens past the right edge slides left as far as that allows. */
   private hold({ dx, fromRight }: { dx: number; fromRight?: boolean }, box: Rect, old: Rect): void {
     const { x, width } = this.seen;
     const overflow = Math.min(old.x + box.width + MARGIN - x - width, old.x - MARGIN - x);

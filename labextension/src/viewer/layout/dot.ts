@@ -1,6 +1,6 @@
-// Asks Graphviz for the order of each row and for where things go across it.
+// Asks Graphviz for the order of the items in each row, and for their x coordinates.
 //
-// It sees widths and generated ids only. So users' text cannot reach it, and equal structures give equal DOT.
+// Graphviz sees widths and generated ids only. So users' text cannot reach it, and equal structures give equal DOT.
 
 import { distinct } from "../collections";
 import type { Item, Route } from "./rows";
@@ -20,7 +20,7 @@ export function portOffset({ wire, reversed }: Route, at: Item, side: Side): num
   return reversed ? undefined : at.ports?.[side].get(side === "in" ? wire.to.port : wire.from.port);
 }
 
-/** Where across its row a route meets an item: at its port, or else at its centre. */
+/** The x coordinate at which a route meets an item: at a port, or else at the item's centre. */
 export function across(route: Route, at: Item, side: Side): number {
   return at.x + (portOffset(route, at, side) ?? at.width / 2) - at.width / 2;
 }
@@ -43,7 +43,7 @@ function shape({ width, ports }: Item): string {
   return `shape=plain fixedsize=false label=<<table border="0" cellspacing="0" cellpadding="0"><tr>${row}</tr></table>>`;
 }
 
-/** Straight long lines come first, then a straight main path. */
+/** An edge's weight, by which Graphviz keeps it straight. Long lines matter most, and then the main path. */
 function weight({ wire }: Route, upper: Item, lower: Item): number {
   const kinds = [upper.kind, lower.kind];
   if (kinds.every((kind) => kind === "lane")) return 12;

@@ -1,10 +1,10 @@
-// A view's Graphviz worker, and its memory of the structures that it has laid out.
+// A view's Graphviz worker, with a cache of its output for each DOT text.
 
 import script from "./worker?inline";
 
-type Answer = { output: string; error?: undefined } | { error: string };
+type WorkerReply = { output: string; error?: undefined } | { error: string };
 
-/** A notebook may hold dozens of views, and a worker takes some 20 MB. */
+/** An idle worker is ended after this time. A notebook may hold dozens of views, and a worker takes some 20 MB. */
 const IDLE_MS = 30_000;
 let scriptUrl: string | undefined;
 let spare: Worker | undefined;
@@ -22,7 +22,7 @@ export function prepare(): void {
 export class Engine {
   private worker: Worker | null = null;
   private idle: ReturnType<typeof setTimeout> | undefined;
-  private readonly known = new Map<string, Promise<string>>();
+  private readonly outputs = new Map<string, Promise<string>>();
   private queue: Array<{ dot: string; resolve: (output: string) => void; reject: (error: Error) => void }> = [];
 
   /** Starts the worker ahead of need. */
@@ -32,7 +32,7 @@ export class Engine {
     if (!this.worker) {
       [this.worker, spare] = [spare ?? newWorker(), undefined];
       this.worker.onerror = () => this.stop("This page does not let the layout worker run.");
-      this.worker.onmessage = ({ data }: MessageEvent<Answer>) => {
+      this.worker.onmessage = ({ data }: MessageEvent<WorkerReply>) => {
         // After a failure the WebAssembly heap cannot be trusted.
         if (data.error === undefined) this.queue.shift()?.resolve(data.output);
         else this.stop(`Graphviz could not lay this out: ${data.error}`);
@@ -42,11 +42,11 @@ export class Engine {
   }
 
   readonly run = (dot: string, format: "plain" | "svg" = "plain"): Promise<string> => {
-    if (!this.known.has(dot)) {
+    if (!this.outputs.has(dot)) {
       this.warm().postMessage({ dot, format });
-      this.known.set(dot, new Promise((resolve, reject) => this.queue.push({ dot, resolve, reject })));
+      this.outputs.set(dot, new Promise((resolve, reject) => this.queue.push({ dot, resolve, reject })));
     }
-    return this.known.get(dot) as Promise<string>;
+    return this.outputs.get(dot) as Promise<string>;
   };
 
   /** Ends the worker, in the middle of a layout if need be. The next layout starts another. */
@@ -55,7 +55,7 @@ export class Engine {
     this.worker?.terminate();
     this.worker = null;
     for (const { dot, reject } of this.queue.splice(0)) {
-      this.known.delete(dot);
+      this.outputs.delete(dot);
       reject(new Error(reason));
     }
   }

@@ -4,7 +4,7 @@ import { groupBy } from "../collections";
 import { portOffset } from "./dot";
 import { type Band, curveOf, type Track } from "./lines";
 import type { Item } from "./rows";
-import type { Measure } from "./text";
+import type { MeasureText } from "./text";
 import { wireLabel } from "./wiring";
 
 export interface Label {
@@ -46,7 +46,7 @@ function placesFor(text: string, width: number, own: readonly Point[], gap: Band
   }));
 }
 
-export function labelsOf(tracks: readonly Track[], bands: readonly Band[], measure: Measure): Label[] {
+export function labelsOf(tracks: readonly Track[], bands: readonly Band[], measure: MeasureText): Label[] {
   const gaps = bands.map(() => ({ points: [] as Point[], labels: [] as Label[] }));
   for (const track of tracks) {
     track.stops.slice(0, -1).forEach(({ row }, step) => {

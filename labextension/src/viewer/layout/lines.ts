@@ -13,15 +13,15 @@ export interface Band {
 export interface Line {
   readonly wire: Wire;
   readonly path: string;
-  /** Where across it begins. */
+  /** The x coordinate of the line's start. */
   readonly x: number;
-  /** Empty where the line goes on across a border. */
+  /** The arrowhead's path. It is empty if the line continues across an open box's border. */
   readonly arrow: string;
-  /** What it joins. An open box's port has the same name inside the box and outside. */
+  /** The names of the two items or ports that the line joins. An open box's port has the same name inside the box and outside. */
   readonly joins: readonly [string, string];
 }
 
-/** A route with its position across each of its stops. */
+/** A route with its x coordinate at each of its stops. */
 export interface Track extends Route {
   readonly xs: number[];
 }
@@ -29,7 +29,7 @@ export interface Track extends Route {
 const SPACING = 12;
 const ARROW = 6;
 
-/** Spreads the lines over one side of each box, each as near as it can be to where it goes. */
+/** Spreads the lines' ends along the top or bottom of each box, each end as near as possible to the line's next stop. */
 function attach(tracks: readonly Track[], side: Side): void {
   const [here, next] = side === "out" ? [0, 1] : [-1, -2];
   for (const [box, all] of groupBy(tracks, (track) => track.stops.at(here) as Item)) {
@@ -62,7 +62,7 @@ export function tracksOf(routes: readonly Route[]): Track[] {
   return tracks;
 }
 
-/** The top and bottom of each row. A gap grows with the widest swing across it, so that curves stay gentle. */
+/** The top and bottom of each row. A gap is taller if a line moves far sideways in it, to keep curves gentle. */
 export function bandsOf(rows: readonly Item[][], tracks: readonly Track[], start: number): Band[] {
   const swings = rows.map(() => 0);
   for (const { stops, xs } of tracks) {

@@ -1,4 +1,5 @@
-// Puts a level's items in rows, and gives each long line a slot in every row that it passes.
+// Puts a level's items in rows. An item is a box, a tag that names a tensor in place of a long line, a port on the
+// level's border, or a lane: a slot that is kept free for a line that passes through the row.
 
 import { groupBy, largest, least } from "../collections";
 import type { End, Side, Wire } from "./wiring";
@@ -11,13 +12,13 @@ export interface Item {
   /** For an open box, how far each port is from its left side. */
   readonly ports?: Record<Side, ReadonlyMap<string, number>>;
   row: number;
-  /** Whether lines leave it and none arrives. It then sits at the foot of its row, near what it feeds. */
+  /** Whether lines leave it and none arrives. Such an item is drawn at the bottom of its row, near its readers. */
   feeds?: boolean;
   /** Its centre. */
   x: number;
 }
 
-/** A wire from top to bottom. One that closes a cycle runs against its arrow. */
+/** The items that a wire passes, from top to bottom. A wire that closes a cycle points upwards, and is `reversed`. */
 export interface Route {
   readonly wire: Wire;
   readonly reversed: boolean;
@@ -80,7 +81,7 @@ function assignRows(order: readonly Item[], pairs: readonly Pair[]): void {
       0,
     );
   for (const one of order) if (one.kind === "border" && above.has(one)) one.row = last;
-  // What does not hang from the border, such as a weight's transpose, belongs just above its first use.
+  // An item that does not depend on the level's inputs, such as a weight's transpose, goes just above its first use.
   for (const one of inner.filter((other) => !anchored.has(other) && below.has(other)).reverse()) {
     occupy(one, -1);
     let row = least((below.get(one) ?? []).map(([, lower]) => lower.row)) - 1;
@@ -90,7 +91,7 @@ function assignRows(order: readonly Item[], pairs: readonly Pair[]): void {
   }
 }
 
-/** Lines that leave one port, or else reach one closed box or one port, share their slots and so run as one. */
+/** Names each wire's lane. Wires that leave the same port, or else reach the same place, share a lane and overlap. */
 function lanes(wires: readonly Wire[], items: ReadonlyMap<string, Item>): (wire: Wire) => string {
   const start = ({ from }: Wire) => `from\t${from.item}\t${from.port}`;
   const finish = ({ to, edges }: Wire) =>

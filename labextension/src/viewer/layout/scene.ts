@@ -8,7 +8,7 @@ import { portOffset, type RunDot, spread } from "./dot";
 import { type Label, labelsOf } from "./labels";
 import { type Band, bandsOf, draw, type Line, type Track, topOf, tracksOf } from "./lines";
 import { arrange, type Item, item } from "./rows";
-import { BOX_HEIGHT, type Measure, STEPPER_WIDTH, TAG_HEIGHT, type Title, titleOf } from "./text";
+import { BOX_HEIGHT, type MeasureText, STEPPER_WIDTH, TAG_HEIGHT, type Title, titleOf } from "./text";
 import { type Border, borderItem, emptyBorder, folded, type Side, type Wire, wiring } from "./wiring";
 
 export interface Rect {
@@ -48,7 +48,7 @@ export interface Scene {
 
 interface Tools {
   readonly levels: ReadonlyMap<string, Level>;
-  readonly measure: Measure;
+  readonly measure: MeasureText;
   readonly run: RunDot;
 }
 
@@ -60,7 +60,7 @@ function tagText(edges: readonly Edge[]): string {
 }
 
 /** The ports on the border, and the tags with their texts. */
-function extraItems(wires: readonly Wire[], measure: Measure): Map<Item, string> {
+function extraItems(wires: readonly Wire[], measure: MeasureText): Map<Item, string> {
   const ends = wires.flatMap(({ from, to, edges }) => [from, to].map((end) => ({ ...end, edges })));
   const items = new Map<Item, string>();
   for (const [id, meeting] of groupBy(ends, (end) => end.item)) {

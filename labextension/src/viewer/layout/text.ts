@@ -7,7 +7,7 @@ import { type Node, PICTURE } from "../wire";
 const FONTS = { strong: "600 12.5px", plain: "400 12.5px", caption: "400 11.5px", small: "400 10.5px" };
 const FAMILY = 'system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif';
 type Font = keyof typeof FONTS;
-export type Measure = (text: string, font: Font) => number;
+export type MeasureText = (text: string, font: Font) => number;
 
 export const BOX_HEIGHT = 30;
 export const TAG_HEIGHT = 18;
@@ -35,7 +35,7 @@ export function notesOf({ settings, parameters, flops }: Node, labels: readonly 
   return PICTURE.LABELS.map((name) => (labels.includes(name) && known[name]) || "");
 }
 
-export function titleOf(node: Node, widthOf: Measure, labels: readonly string[] = []): Title {
+export function titleOf(node: Node, widthOf: MeasureText, labels: readonly string[] = []): Title {
   const caption = [clipped(node.caption ?? "", 36), ...notesOf(node, labels)].filter(Boolean).join(" · ");
   const quiet = ["op", "call", "plumbing", "gap"].includes(node.kind);
   const times = (node.kind === "repeat" && /×\s?[\d,]+$/.exec(node.label)?.[0]) || "";
@@ -62,7 +62,7 @@ export function titleOf(node: Node, widthOf: Measure, labels: readonly string[] 
 let context: OffscreenCanvasRenderingContext2D | undefined;
 const widths = new Map<string, number>();
 
-export const measure: Measure = (text, font) => {
+export const measure: MeasureText = (text, font) => {
   const id = `${font} ${text}`;
   if (!widths.has(id)) {
     if (widths.size > MOST_REMEMBERED) widths.clear();

@@ -30,7 +30,10 @@ export const borderItem = (box: string, side: Side, port: string) => `${box}\n${
 const near = (edge: Edge, side: Side) => (side === "in" ? edge.target : edge.source);
 const far = (edge: Edge, side: Side) => (side === "in" ? edge.source : edge.target);
 
-/** One member of a repeat, standing for all: what it gets from its neighbours uses the ports of the first and last. */
+/**
+ * The level of a folded repeat, which shows only one member. That member's edges to its neighbours are led to the
+ * repeat's border, through the ports of the first member's inputs and the last member's outputs.
+ */
 export function folded(level: Level, index: number, border: Border): [Level, Border] {
   const member = level.nodes[index];
   if (!member) return [level, border];
@@ -53,9 +56,9 @@ export function folded(level: Level, index: number, border: Border): [Level, Bor
   return [{ key: level.key, nodes: [member], edges }, joined];
 }
 
-type Link = { from: End; to: End; edge: Edge };
+type RoutedEdge = { from: End; to: End; edge: Edge };
 
-function linksOf(level: Level, border: Border, opened: ReadonlyMap<string, Level>): Link[] {
+function linksOf(level: Level, border: Border, opened: ReadonlyMap<string, Level>): RoutedEdge[] {
   const edges = level.edges ?? [];
   const end = (edge: Edge, side: Side): End | undefined => {
     const key = far(edge, side);
@@ -82,8 +85,8 @@ function linksOf(level: Level, border: Border, opened: ReadonlyMap<string, Level
   });
 }
 
-/** Tensors that go to the same places share a port, except where an open box has few enough to tell apart. */
-function assignPorts(links: Link[], side: Side, borders: Map<string, Border>): void {
+/** Tensors that go to the same places share a port, unless an open box has so few that each can have its own. */
+function assignPorts(links: RoutedEdge[], side: Side, borders: Map<string, Border>): void {
   const [own, other] = side === "in" ? (["to", "from"] as const) : (["from", "to"] as const);
   const flowing = links.filter((link) => link[own].kind === "box" && link.edge.kind !== "saved");
   for (const [key, atBox] of groupBy(flowing, (link) => link[own].item)) {
@@ -110,7 +113,7 @@ export function wiring(level: Level, border: Border, opened: ReadonlyMap<string,
     [from.item, from.port, to.item, to.port, edge.kind].join("\t"),
   );
   const wires = [...bundles.values()].map((bundle): Wire => {
-    const { from, to } = bundle[0] as Link;
+    const { from, to } = bundle[0] as RoutedEdge;
     return { from, to, edges: bundle.map((link) => link.edge) };
   });
   return { wires, borders };

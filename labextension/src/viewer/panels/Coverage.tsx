@@ -1,4 +1,4 @@
-// What became of the checks that found nothing, and the offer of a fuller check.
+// Which checks passed and which could not run, with the advice to use `--check`.
 
 import { sentence } from "../format";
 import type { Coverage as Checks } from "../wire";

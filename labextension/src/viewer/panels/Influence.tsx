@@ -9,13 +9,13 @@ import type { InfluenceChoices, InfluenceRequest, InfluenceRows } from "../wire"
 import { Message } from "./text";
 import { Cells } from "./Value";
 
-type Question = Omit<InfluenceRequest, "start">;
+type InfluenceQuery = Omit<InfluenceRequest, "start">;
 const UNKNOWN = [128, 128, 128, 160];
-/** The least move is drawn this strongly, so that it can be told from none. */
+/** The opacity of the smallest influence, so that it can be told from no influence. */
 const FAINTEST = 0.3;
 
 /** Asks for rows until there are `height`, or `running` ends. */
-function useRows(source: Source, question: Question, height: number, running: boolean) {
+function useRows(source: Source, question: InfluenceQuery, height: number, running: boolean) {
   const [map, setMap] = useState<InfluenceRows & { error?: string }>({ rows: [] });
   const start = map.rows.length;
   useEffect(() => {
@@ -33,7 +33,7 @@ function useRows(source: Source, question: Question, height: number, running: bo
   return map;
 }
 
-function InfluenceMap(props: { source: Source; question: Question; height: number; width: number }) {
+function InfluenceMap(props: { source: Source; question: InfluenceQuery; height: number; width: number }) {
   const { source, question, height, width } = props;
   const [running, setRunning] = useState(true);
   const [pointed, setPointed] = useState<readonly [number, number] | null>(null);
@@ -118,7 +118,7 @@ function Pickers({ source, target, choices }: { source: Source; target: number; 
       input.shape.findIndex((size) => size > 1),
     );
   const to = picked.to ?? counterpart(input.shape, from, shape);
-  const question: Question = { type: "influence", source: input.id, target, dims: [from, to] };
+  const question: InfluenceQuery = { type: "influence", source: input.id, target, dims: [from, to] };
   return (
     <>
       <div class="tx-influence">

@@ -72,7 +72,7 @@ function Actions({ view, details }: { view: Controller; details: Details }) {
   );
 }
 
-/** A parameter is a capture too. It is listed once, with what both lists say of it, or else left to the tables. */
+/** A parameter is a capture too. This merges its two entries, so that the inspector lists it at most once. */
 function withoutRepeats({ node, captures = [], parameters = [], omitted = [] }: Details) {
   const sample = node.key === "" || omitted.some(([field]) => field === "captures");
   const elsewhere = ({ name, role }: TensorInfo) =>

@@ -9,7 +9,7 @@ import { rove } from "./controls";
 type Parts = WallTime["parts"];
 
 const HUES: Readonly<Record<string, string>> = { "waiting for data": "amber", Python: "violet", operators: "blue" };
-/** A smaller share of the whole is not worth a figure. */
+/** A line with less than this share of the total time shows no number. */
 const LEAST_SHARE = 0.001;
 
 const duration = (seconds: number) => amount(seconds, "seconds");
@@ -76,7 +76,7 @@ function Row({ view, row, parts, whole, indent }: RowProps) {
   );
 }
 
-export function Source({ view, time: { parts, overhead, lines = [] } }: { view: Controller; time: WallTime }) {
+export function TimedSource({ view, time: { parts, overhead, lines = [] } }: { view: Controller; time: WallTime }) {
   const whole = sum(parts.map(([, seconds]) => seconds));
   return (
     <section class="tx-scroll tx-timed" aria-label="Source" onKeyDown={(event) => rove(event, "button")}>

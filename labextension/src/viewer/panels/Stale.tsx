@@ -14,7 +14,7 @@ const STATUSES = {
 };
 type Status = keyof typeof STATUSES;
 
-/** A weight that the traced step updated has changed, but that is no news. */
+/** A weight that the traced step itself updated does not count as stale. */
 export const isStale = (status?: Status) => status !== undefined && status !== "updated";
 
 /** A Python value has no id, and goes by its name. */

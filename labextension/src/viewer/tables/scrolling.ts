@@ -4,7 +4,7 @@ import { useRef, useState } from "preact/hooks";
 import { clamp } from "../collections";
 import { useSize } from "../hooks";
 
-/** As in tables.css. */
+/** A row's height in pixels, as in tables.css. */
 const ROW = 26;
 /** Browsers refuse much taller elements, so beyond this a pixel of scrolling is more than a pixel of rows. */
 const TALLEST = 8_000_000;
