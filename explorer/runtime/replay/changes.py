@@ -12,12 +12,12 @@ from explorer.runtime.replay.plan import ReplayPlan
 _SPREADS_ROUNDING = re.compile(r"fft|aten\.(a?max\.|a?min\.|(mean|sum)\.default|index_add|scatter_add|_?cdist|_euclid)")
 
 
-def dense(tensor: torch.Tensor) -> torch.Tensor:
+def dense_copy(tensor: torch.Tensor) -> torch.Tensor:
     """A copy whose elements do not overlap, with the dimensions in the same order in memory."""
     return torch.empty_like(tensor).copy_(tensor.detach())
 
 
-def draws(like: torch.Tensor) -> torch.Tensor:
+def fixed_noise(like: torch.Tensor) -> torch.Tensor:
     """Numbers between -1 and 1, the same each time, from a generator that is not the user's."""
     drawn = torch.rand(like.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     return (2 * drawn - 1).to(like.device)
@@ -33,13 +33,14 @@ def other_values(tensor: torch.Tensor, *, opposite: bool = False) -> torch.Tenso
 
 
 def _other_floats(tensor: torch.Tensor, opposite: bool) -> torch.Tensor:
-    """Each goes far up or down, so as to pass a ReLU or win a maximum. Positive ones and probabilities stay such."""
+    """Each number goes far up or down, to pass a ReLU or win a maximum. Signs and probabilities stay valid."""
     numbers = tensor.to(torch.float64 if tensor.dtype == torch.float64 else torch.float32).nan_to_num(0, 0, 0)
     low, high = map(float, numbers.aminmax())
+    # Each number moves at least halfway to a floor or a ceiling that lies outside the present range.
     span, largest = (high - low) or abs(high) or 1.0, torch.finfo(tensor.dtype).max
     floor = low / 2 if low >= 0 else max(low - span / 2, -largest)
     ceiling = (high + 1) / 2 if 0 <= low <= high <= 1 else min(high + span / 2, largest)
-    drawn = -draws(tensor) if opposite else draws(tensor)
+    drawn = -fixed_noise(tensor) if opposite else fixed_noise(tensor)
     ends = torch.full_like(numbers, ceiling).masked_fill_(drawn < 0, floor)
     ends = ends.where(ends != numbers, floor + ceiling - ends)
     share = 0.5 + drawn.abs() / 2
@@ -47,7 +48,7 @@ def _other_floats(tensor: torch.Tensor, opposite: bool) -> torch.Tensor:
 
 
 def _other_integers(tensor: torch.Tensor, opposite: bool) -> torch.Tensor:
-    """Each becomes another that occurs, so an id stays in its vocabulary. The lowest often means padding or none."""
+    """Each number becomes another that occurs, so an id stays valid. The lowest is avoided, as it is often padding."""
     present = tensor.unique()
     if len(present) == 1:
         return tensor - 1 if present > 0 else tensor + 1
@@ -57,7 +58,7 @@ def _other_integers(tensor: torch.Tensor, opposite: bool) -> torch.Tensor:
 
 
 def changed_at(tensor: torch.Tensor, where: torch.Tensor, other: torch.Tensor | None = None) -> torch.Tensor:
-    """A dense copy with other values at `where`, which broadcasts to the tensor."""
+    """A dense_copy copy with other values at `where`, which broadcasts to the tensor."""
     other = other_values(tensor) if other is None else other
     return torch.empty_like(tensor).copy_(torch.where(where.to(tensor.device), other, tensor.detach()))
 
@@ -107,10 +108,10 @@ def distance(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
 
 
 def magnitudes(tensor: torch.Tensor) -> torch.Tensor:
-    """The size of the numbers that each element was rounded among: its own, and that of a typical one. 0 if exact."""
+    """The scale of each element's rounding error: its own size plus that of a typical element. 0 for integers."""
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return torch.zeros((), device=tensor.device)
     sizes = distance(torch.zeros_like(tensor), tensor).nan_to_num_(0, 0)
     sample = sizes.flatten()[:: 1 + sizes.numel() // 1021]
-    sample = sample[(sample > 0) & (sample < 1e4 * sample.mean().clamp(max=1e4))]  # larger ones are masks
+    sample = sample[(sample > 0) & (sample < 1e4 * sample.mean().clamp(max=1e4))]  # larger numbers are masks
     return sizes + sample.median() if len(sample) else sizes

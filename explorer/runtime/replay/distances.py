@@ -18,16 +18,16 @@ from explorer.runtime.core.sizes import MIB
 from explorer.runtime.replay.live import LiveTrace
 
 BUDGET = 2048 * MIB  # of host memory for each trace; of the tensors beyond it, only statistics are kept
-_SAMPLED = 96  # elements that choose among the orders of a tensor's dimensions
+_SAMPLE_SIZE = 96  # elements that are compared to choose the best order of a tensor's dimensions
 _MAX_RANK = 5  # a tensor of more dimensions has too many orders to try them all
 _MAX_SHAPES = 4  # of one tensor's reshapes and transposes
 
 
 class ReplayedValues:
-    """Tensors from one replay. `missing` says why some or all could not be had."""
+    """Tensors from one replay. `missing` says why some or all of them are not available."""
 
     def __init__(self, live: LiveTrace, wanted: Collection[int]) -> None:
-        self._graph, self._wanted, self._left = live.graph, wanted, BUDGET
+        self._graph, self._wanted, self._bytes_left = live.graph, wanted, BUDGET
         self._tensors: dict[int, Tensor] = {}
         self._stats: dict[int, Stats | None] = {}
         self._samples: dict[tuple[int, ...], tuple[list[Tensor], Tensor]] = {}
@@ -35,7 +35,7 @@ class ReplayedValues:
         self._last_write = {values[tensor].storage: at for at, op in enumerate(ops) for tensor in op.writes}
         self.missing: str | None = None
         try:
-            # As targets, all tensors would be held to the end. Only versions that no operator returns must be.
+            # A plan holds its targets to the end, so only the versions that no operator returns are made targets.
             aliases = [tensor for tensor in wanted if written_through_alias(self._graph, tensor)]
             plan = live.plan(aliases, {op for tensor in wanted if (op := values[tensor].producer) is not None})
             leaves = live.leaves(plan)
@@ -55,17 +55,14 @@ class ReplayedValues:
     def error(
         self, ours: Sequence[int], other: "ReplayedValues", theirs: Sequence[int], *, any_order: bool = True
     ) -> float | None:
-        """The relative error between two tensors, each given as all its shapes. None if either has no values.
+        """The relative error between two tensors, each given with its reshapes. None if either has no values.
 
         With `any_order`, the dimensions of each may be permuted, in the order that fits best.
         """
-        (our_views, our_samples), (their_views, their_samples) = self._orders(ours), other._orders(theirs)
+        (our_views, our_samples), (their_views, their_samples) = self._permutations(ours), other._permutations(theirs)
         if not (our_views and their_views):
             return None
-        best = 0
-        if any_order:
-            distances = torch.cdist(our_samples, their_samples, p=1)
-            best = int(distances.argmin())
+        best = int(torch.cdist(our_samples, their_samples, p=1).argmin()) if any_order else 0
         row, column = divmod(best, len(their_views))
         error = relative_error(our_views[row], their_views[column])
         # In a tensor that is mostly zeros, the samples may favour a wrong order.
@@ -76,17 +73,17 @@ class ReplayedValues:
         if index not in self._wanted or value.producer is None or not _is_plain(tensor):
             return
         is_copied = not tensor.is_cpu or self._last_write.get(value.storage, -1) > value.producer
-        is_free = not is_copied and self._graph.ops[value.producer].view
-        if is_free and self._graph.ops[value.producer].inputs[0] in self._tensors:
+        op = self._graph.ops[value.producer]
+        if not is_copied and op.view and op.inputs[0] in self._tensors:  # a view of a kept tensor takes no memory
             self._tensors[index] = tensor
-        elif tensor.nbytes <= self._left:
-            self._left -= tensor.nbytes
+        elif tensor.nbytes <= self._bytes_left:
+            self._bytes_left -= tensor.nbytes
             self._tensors[index] = tensor.to("cpu", copy=is_copied)
         else:
             self._stats[index] = value.stats or statistics.measure(tensor)
             self.missing = f"The tensors did not all fit in {BUDGET // MIB:,} MiB."
 
-    def _orders(self, shapes: Sequence[int]) -> tuple[list[Tensor], Tensor]:
+    def _permutations(self, shapes: Sequence[int]) -> tuple[list[Tensor], Tensor]:
         """A tensor in each order of its dimensions, the given one first, and some elements of each."""
         if (key := tuple(shapes)) not in self._samples:
             squeezed = (self._tensors[tensor].squeeze() for tensor in shapes if tensor in self._tensors)
@@ -99,7 +96,7 @@ class ReplayedValues:
                 views += [tensor.permute(order) for order in orders]
                 indices = torch.unravel_index(positions, tensor.shape) if tensor.dim() else None
                 taken = tensor.expand(positions.shape) if indices is None else tensor[indices]
-                samples.append(_comparable(taken.cpu()).double().nan_to_num(0, 0, 0))
+                samples.append(_with_masks_as_inf(taken.cpu()).double().nan_to_num(0, 0, 0))
             self._samples[key] = views, torch.cat(samples) if samples else torch.empty(0)
         return self._samples[key]
 
@@ -114,8 +111,8 @@ def relative_error(ours: Tensor, theirs: Tensor) -> float:
     for parts in zip(*(each.reshape(-1).split(statistics.CHUNK) for each in (ours, theirs)), strict=True):
         one, other = (part.cpu().double() for part in parts)
         norms = [float(each.dot(each)) for each in (one - other, one, other)]
-        if not all(norm < 1e60 for norm in norms):
-            one, other = (_comparable(part.cpu()).double() for part in parts)
+        if not all(norm < 1e60 for norm in norms):  # there is a NaN, an infinity or a mask's lowest number
+            one, other = (_with_masks_as_inf(part.cpu()).double() for part in parts)
             finite = one.isfinite()
             if not (finite == other.isfinite()).all() or not one[~finite].allclose(other[~finite], equal_nan=True):
                 return math.inf
@@ -125,7 +122,7 @@ def relative_error(ours: Tensor, theirs: Tensor) -> float:
     return math.sqrt(squares[0] / max(squares[1:])) if squares[0] else 0.0
 
 
-def _comparable(tensor: Tensor) -> Tensor:
+def _with_masks_as_inf(tensor: Tensor) -> Tensor:
     """Masks are filled with either -inf or the lowest number, which would drown every other element."""
     wide = tensor.double()
     return wide.masked_fill(wide < -1e30, -math.inf)
@@ -141,7 +138,7 @@ def _sampled_positions(shape: tuple[int, ...]) -> tuple[list[tuple[int, ...]], T
     """The orders of a shape's dimensions and, for each, where its sampled elements lie in the unpermuted tensor."""
     rank, numel = len(shape), math.prod(shape)
     orders = list(itertools.permutations(range(rank))) if rank <= _MAX_RANK else [tuple(range(rank))]
-    sampled = torch.tensor(random.Random(0).choices(range(numel), k=_SAMPLED), device="cpu")
+    sampled = torch.tensor(random.Random(0).choices(range(numel), k=_SAMPLE_SIZE), device="cpu")
     rows = []
     for order in orders:
         rest, position = sampled, torch.zeros_like(sampled)

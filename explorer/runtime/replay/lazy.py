@@ -81,7 +81,7 @@ class LazyTensor:
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(torch.Tensor, name):  # displays probe for methods; that is no use
+        if name.startswith("_") or not hasattr(torch.Tensor, name):  # a notebook's probing must not compute it
             raise AttributeError(f"'LazyTensor' object has no attribute {name!r}")
         if name.endswith("_"):
             _refuse_write()

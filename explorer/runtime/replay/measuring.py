@@ -7,18 +7,28 @@ import torch
 from msgspec.structs import replace
 
 from explorer.graph.errors import ExplorerError
+from explorer.graph.flow import parents
 from explorer.graph.model import Graph
 from explorer.runtime.assembly.recipes import Recipe
 from explorer.runtime.core.statistics import StatsCollector
 from explorer.runtime.replay.live import LiveTrace
-from explorer.runtime.replay.wording import where
+from explorer.runtime.replay.wording import op_text
 
 
 class Measured(NamedTuple):
     """A graph with the statistics of all that could be run again."""
 
     graph: Graph
-    refusal: str | None  # why some operators could not be, and so have no statistics
+    refusal: str | None  # why some operators could not be run, and so have no statistics
+
+
+class _Replayable(NamedTuple):
+    """The part of a trace that can still be run again."""
+
+    leaves: dict[int, torch.Tensor]  # the captures that are as they were traced
+    ops: set[int]
+    values: set[int]
+    refusals: list[str]  # why the rest cannot be run
 
 
 def measure_by_replay(live: LiveTrace) -> Measured:
@@ -26,18 +36,17 @@ def measure_by_replay(live: LiveTrace) -> Measured:
     graph, collector = live.graph, StatsCollector()
     if any(value.stats for value in graph.values):
         return Measured(graph, None)
-    recipes = live.plan(()).recipes
-    leaves, ops, known, refusals = _replayable(live, recipes)
+    recipes = live.recipes
+    leaves, ops, computable, refusals = _replayable(live)
     # A last version that only a write through a view made is read by no operator, so it has to be asked for.
     results = [*dict(graph.variables).values(), *(value for state in graph.states for value in state.values[-1:])]
-    plan, workspaces = live.plan(known.intersection(results), ops), _workspaces(graph, recipes)
-    unwritten = {
-        graph.values[v].storage for op in ops if recipes[op].operator.uninitialised for v in graph.ops[op].outputs
-    }
+    plan, workspaces = live.plan(computable.intersection(results), ops), _workspaces(graph, recipes)
+    allocations = (graph.ops[op] for op in ops if recipes[op].operator.uninitialised)
+    uninitialised = {graph.values[value].storage for op in allocations for value in op.outputs}
 
     def measure(index: int, tensor: torch.Tensor) -> None:
         value = graph.values[index]
-        if value.storage not in workspaces and (value.version or value.storage not in unwritten):
+        if value.storage not in workspaces and (value.version or value.storage not in uninitialised):
             collector.add(index, tensor, value.storage, value.version)
 
     for index, tensor in leaves.items():
@@ -51,29 +60,26 @@ def measure_by_replay(live: LiveTrace) -> Measured:
     return Measured(replace(graph, values=values), next(iter(refusals), None))
 
 
-def _replayable(
-    live: LiveTrace, recipes: list[Recipe]
-) -> tuple[dict[int, torch.Tensor], set[int], set[int], list[str]]:
-    """The captures that are still to be had, the operators and values that need no others, and why the rest do."""
-    graph, leaves, ops, known, refusals = live.graph, dict[int, torch.Tensor](), set[int](), set[int](), []
+def _replayable(live: LiveTrace) -> _Replayable:
+    graph, found = live.graph, _Replayable({}, set(), set(), [])
     lost: list[int] = []
     for index, value in enumerate(graph.values):  # an operator's inputs come before its outputs
         if value.producer is None:
             try:
-                leaves |= live.leaves(live.plan([index]))
-                known.add(index)
+                found.leaves.update(live.leaves(live.plan([index])))
+                found.values.add(index)
             except ExplorerError:
                 lost.append(index)
-        elif recipes[value.producer].operator.collective:
-            refusals.append(f"{where(graph, graph.ops[value.producer])} needs the other ranks.")
-        elif known.issuperset(graph.ops[value.producer].inputs) and (value.previous is None or value.previous in known):
-            ops.add(value.producer)
-            known.add(index)
-    return leaves, ops, known, [_why_lost(live, lost)] if lost else refusals
+        elif live.recipes[value.producer].operator.collective:
+            found.refusals.append(f"{op_text(graph, graph.ops[value.producer])} needs the other ranks.")
+        elif found.values.issuperset(parents(graph, index)):
+            found.ops.add(value.producer)
+            found.values.add(index)
+    return found._replace(refusals=[_why_lost(live, lost)]) if lost else found
 
 
 def _why_lost(live: LiveTrace, captures: list[int]) -> str:
-    """Names a capture that cannot be had. Tracing again is no use with weights that are bad by now, so it says so."""
+    """Names a capture that is lost. If a weight holds NaN by now, it adds that tracing again would not help."""
     values = live.graph.values
     reason = f"`{values[captures[0]].name}` is no longer as it was traced, and no copy of it was kept."
     collector = StatsCollector()
@@ -88,7 +94,7 @@ def _why_lost(live: LiveTrace, captures: list[int]) -> str:
 
 
 def _workspaces(graph: Graph, recipes: list[Recipe]) -> set[int | None]:
-    """The storages in which kernels left notes for their backward."""
+    """The storages of kernels' workspaces, which hold no meaningful values."""
     given = {value.storage for value in graph.values if value.producer is None}
     return {
         graph.values[value].storage

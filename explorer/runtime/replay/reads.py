@@ -1,7 +1,7 @@
 """What the code does with a value that Python read from a tensor, as far as its source shows."""
 
 import ast
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from types import CodeType
 from typing import Literal
 
@@ -9,7 +9,7 @@ from explorer.runtime.core.source import source_of
 
 ReadUse = Literal["logged", "decides", "unknown"]
 
-# Calls that turn a value into another Python value, or put it away in their receiver.
+# Calls that turn a value into another Python value, or store it in a list or a log.
 _HARMLESS = frozenset({
     "print", "float", "int", "str", "repr", "round", "abs", "min", "max", "sum", "len", "format", "item", "numpy",
     "tolist", "cpu", "detach", "append", "extend", "write", "log", "debug", "info", "warning", "add_scalar",
@@ -18,50 +18,54 @@ _HARMLESS = frozenset({
 
 
 def use_of(
-    code: CodeType, instruction: int, results: Collection[str], first_line: int, shared: Collection[str]
+    code: CodeType, instruction: int, results: Collection[str] = (), block_line: int = 0, shared: Collection[str] = ()
 ) -> ReadUse:
-    """Follow the value of an instruction through the names of its function, or of the `with` block at `first_line`.
+    """Follow the value of an instruction through the variables of its function.
 
     It `decides` if it reaches a test or one of the variables in `results`, and is `logged` if it provably goes nowhere
-    but into Python variables and logs. `shared` are the variables that other functions may read.
+    but into Python variables and logs. For the traced block itself, `block_line` is the line of its `with`, and
+    `shared` are the variables that other functions may read.
     """
     source = source_of(code)
     around = source.statements_around(instruction)
     if not around:
         return "unknown"
-    functions = [node for node in around if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-    inside = ast.walk(functions[-1]) if functions else source.statements()
-    statements = [node for node in inside if isinstance(node, ast.stmt) and node not in functions]
-    if withs := [node for node in around if isinstance(node, ast.With) and node.lineno == first_line]:
-        statements = [node for node in ast.walk(withs[0]) if isinstance(node, ast.stmt)]
-    _, last, _, end = source.position(instruction)
-    reads = [node for node in _own_nodes(around[-1]) if isinstance(node, ast.expr)]
-    read = next((node for node in reads if (node.end_lineno, node.end_col_offset) == (last, end)), None)
+    statements = _statements_to_follow(code, around, block_line)
+    _, last_line, _, last_column = source.position(instruction)
+    expressions = (node for node in _own_nodes(around[-1]) if isinstance(node, ast.expr))
+    read = next((n for n in expressions if (n.end_lineno, n.end_col_offset) == (last_line, last_column)), None)
     declared = {name for node in statements if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
-    visible = {*declared, *(shared if first_line else ())}  # to other functions
-    names: set[str] = set()
-    while True:
-        before, verdict = len(names), "logged"
+    visible_outside = {*declared, *shared}
+    tainted: set[str] = set()  # the variables that the value has reached
+    while True:  # a loop may carry the value back to an earlier statement
+        count, may_escape = len(tainted), read is None
         for statement in statements:
-            carrying = [node for node in _own_nodes(statement) if _carries(node, read, names)]
+            carrying = [node for node in _own_nodes(statement) if _carries(node, read, tainted)]
             if not carrying and statement is not around[-1]:
                 continue
             if not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return):
                 return "decides"
-            names |= set(_receivers(statement))
-            if any(isinstance(node, ast.IfExp | ast.BoolOp) for node in carrying) or not names.isdisjoint(results):
+            tainted.update(_receivers(statement))
+            if any(isinstance(node, ast.IfExp | ast.BoolOp) for node in carrying) or not tainted.isdisjoint(results):
                 return "decides"
             calls = (node.func for node in carrying if isinstance(node, ast.Call))
-            if _escapes(statement, is_block=first_line > 0) or not names.isdisjoint(visible):
-                verdict = "unknown"
-            if any(_last_name(call) not in _HARMLESS for call in calls):
-                verdict = "unknown"
-        if len(names) == before:
-            return "logged" if verdict == "logged" and read is not None else "unknown"
+            may_escape |= _escapes(statement, is_block=block_line > 0) or not tainted.isdisjoint(visible_outside)
+            may_escape |= any(_last_name(call) not in _HARMLESS for call in calls)
+        if len(tainted) == count:
+            return "unknown" if may_escape else "logged"
+
+
+def _statements_to_follow(code: CodeType, around: Sequence[ast.stmt], block_line: int) -> list[ast.stmt]:
+    """All statements of the traced `with` block, or else of the innermost function among those `around` a read."""
+    if blocks := [node for node in around if isinstance(node, ast.With) and node.lineno == block_line]:
+        return [node for node in ast.walk(blocks[0]) if isinstance(node, ast.stmt)]
+    functions = [node for node in around if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    inside = ast.walk(functions[-1]) if functions else source_of(code).statements()
+    return [node for node in inside if isinstance(node, ast.stmt) and node not in functions]
 
 
 def _escapes(statement: ast.stmt, *, is_block: bool) -> bool:
-    """Whether a statement leaves its value where other code may find it. The traced block's own lists are its logs."""
+    """Whether a statement leaves its value where other code may find it. In the traced block, `append` only logs."""
     targets = _targets(statement, appends=not is_block)
     return isinstance(statement, ast.Return) or any(not isinstance(each, ast.Name | ast.Tuple) for each in targets)
 

@@ -20,10 +20,10 @@ class CaptureLookup:
     """Finds a recording's by-reference captures as they are now. Make a new one for each question."""
 
     def __init__(self, scope: Scope, *, reads_data: bool = True, whole: bool = True) -> None:
-        """`reads_data` compares fingerprints, and `whole` compares more than their samples."""
+        """With `reads_data`, the data is compared too: all of it with `whole`, and otherwise a sample."""
         self._scope, self._reads_data, self._whole = scope, reads_data, whole
         self._fingerprinter = Fingerprinter()
-        self._known: dict[int, Any] = {}
+        self._known: dict[int, Any] = {}  # a cache for `resolve`
 
     def current(self, captured: CaptureRecord) -> Any:
         """What a capture's name leads to. Raises LookupError."""
@@ -31,19 +31,19 @@ class CaptureLookup:
         try:
             return resolve(captured.path, self._scope, self._known)
         except LookupError:
-            if self._scope.has_lost(captured.path) and (tensor := _among_callers(captured)) is not None:
+            if self._scope.has_lost(captured.path) and (tensor := _held_by_callers(captured)) is not None:
                 return tensor
             raise
 
     def in_memory(self, captured: CaptureRecord) -> torch.Tensor | None:
-        """A capture whose name has moved on, if its memory is still alive and holds what the traced code saw."""
+        """A capture whose name now leads elsewhere, if its memory is still alive and holds what the traced code saw."""
         known, storage = captured.tensor.storage, captured.tensor.storage.ref()
         if storage is None or known.writes or not (captured.is_plain and captured.fingerprint):
             return None
-        tensor = view_of_storage(storage, captured.tensor.geometry) if storage.nbytes() == known.nbytes else None
-        return (
-            None if tensor is None or self._fingerprinter.differs(tensor, captured.fingerprint, whole=True) else tensor
-        )
+        if storage.nbytes() != known.nbytes:
+            return None
+        tensor = view_of_storage(storage, captured.tensor.geometry)
+        return None if self._fingerprinter.differs(tensor, captured.fingerprint, whole=True) else tensor
 
     def status(self, captured: CaptureRecord) -> Status:
         """How a capture compares with what the traced code first saw."""
@@ -65,7 +65,7 @@ class CaptureLookup:
         if not issubclass(type(tensor), torch.Tensor):
             return "same" if seen is None else "rebound"
         with no_torch_function():
-            is_remade = captured.path is not None and captured.path.step == "storage"  # a new view each time
+            is_remade = captured.path is not None and captured.path.step == "storage"  # each lookup makes a new view
             if seen is None or (address_of(tensor) != seen.address and not is_remade):
                 return "rebound"
             storage, geometry = storage_and_geometry(tensor)
@@ -81,7 +81,7 @@ class CaptureLookup:
         return "mutated" if changed else "same"
 
 
-def _among_callers(captured: CaptureRecord) -> torch.Tensor | None:
+def _held_by_callers(captured: CaptureRecord) -> torch.Tensor | None:
     """A tensor that was a variable of a function that has returned, if the functions now running still hold it."""
     if captured.tensor.storage.ref() is None:
         return None

@@ -3,14 +3,15 @@
 from explorer.graph.model import Graph, Op
 
 
-def where(graph: Graph, op: Op) -> str:
+def op_text(graph: Graph, op: Op) -> str:
     """An operator, by the call that the user wrote and its line."""
     site = op.site if op.user_site is None else op.user_site
-    return f"`{graph.calls[op.call].name}`" + ("" if site is None else f" ({graph.sites[site]})")
+    name = f"`{graph.calls[op.call].name}`"
+    return name if site is None else f"{name} ({graph.sites[site]})"
 
 
-def title(graph: Graph, index: int, key: str | None = None) -> str:
-    """A tensor, at the start of a sentence. Of its several names, `key` is the one that the user asked by."""
+def value_text(graph: Graph, index: int, key: str | None = None) -> str:
+    """A tensor, at the start of a sentence. A tensor may have several names, and the user asked by `key`."""
     if key is not None:
         return f"The output of `{key}`" if _is_output_of(graph, index, key) else f"`{key}`"
     value = graph.values[index]
@@ -18,11 +19,13 @@ def title(graph: Graph, index: int, key: str | None = None) -> str:
         return f"`{value.name}`"
     if module := _returned_by(graph, index):
         return f"The output of `{module}`"
-    return f"Tensor {index}" if value.producer is None else f"The result of {where(graph, graph.ops[value.producer])}"
+    if value.producer is None:
+        return f"Tensor {index}"
+    return f"The result of {op_text(graph, graph.ops[value.producer])}"
 
 
 def keep_glob(graph: Graph, index: int, key: str | None = None) -> str:
-    """An argument for `--keep` that covers a tensor."""
+    """An argument for `--keep` that covers a tensor. A path with `<` in it is only a description."""
     if key is not None and "<" not in key and _is_output_of(graph, index, key):
         return key
     producer = graph.values[index].producer

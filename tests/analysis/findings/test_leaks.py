@@ -4,6 +4,7 @@ import inspect
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import explorer
 from tests import sweeps
@@ -46,17 +47,49 @@ def test_what_is_so_by_design_is_silent(name):
     assert list(leaks(traced(INTENDED[name])).message) == []
 
 
-# Where the traced code draws the data itself, noise and constants cannot be told from an input or from labels.
-NEED_CAPTURED_DATA = ("ignored_input/unused", "label_leak/given")
+def passed(trace):
+    return {kind for family in trace._view.overview().coverage.passed for kind in family.kinds}
+
+
+# Where the traced code makes the data itself, noise and constants cannot be told from an input or from labels.
+NEED_CAPTURED_DATA = [name for name in LEAKS if LEAKS[name][0] in ("ignored_input/unused", "label_leak/given")]
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", sweeps.chosen([name for name in LEAKS if LEAKS[name][0] not in NEED_CAPTURED_DATA]))
+@pytest.mark.parametrize("name", sweeps.chosen([name for name in LEAKS if name not in NEED_CAPTURED_DATA]))
 def test_a_leak_is_found_where_the_traced_code_builds_the_model(name):
     expected, build = LEAKS[name]
     found = leaks(traced(lambda: lambda: build(True)()))
     assert list(found.kind + "/" + found.cause) == [expected]
     assert list(leaks(traced(lambda: lambda: build(False)())).message) == []
+
+
+@pytest.mark.parametrize("name", NEED_CAPTURED_DATA)
+def test_a_leak_that_made_data_hides_is_not_listed_as_passed(name):
+    expected, build = LEAKS[name]
+    assert expected.split("/")[0] not in passed(traced(lambda: lambda: build(True)()))
+    assert {"ignored_input", "label_leak"} <= passed(traced(lambda: lambda: build(False)()))
+
+
+LABELS = {
+    "drawn": lambda x: torch.randint(3, (12,)),
+    "drawn floats": lambda x: torch.randn(12),
+    "computed from the features": lambda x: (x.sum(1) > 0).long(),
+    "computed floats": lambda x: x.square().sum(1),
+}
+
+
+@pytest.mark.parametrize("labels", LABELS)
+@pytest.mark.parametrize("is_leaking", [False, True])
+def test_labels_that_a_script_makes_pass_only_if_the_model_is_not_given_them(labels, is_leaking):
+    def script():
+        model, y = torch.nn.Linear(5, 3), LABELS[labels](x := torch.randn(12, 4))
+        scores = model(torch.cat([x, y[:, None] if is_leaking else torch.ones(12, 1)], 1))
+        (F.mse_loss(scores[:, 0], y) if y.is_floating_point() else F.cross_entropy(scores, y)).backward()
+
+    trace = traced(lambda: script)
+    assert ("label_leak" in passed(trace)) == (not is_leaking)
+    assert is_leaking or leaks(trace).empty
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -68,7 +101,7 @@ def test_a_whole_script_is_probed_after_its_model_is_gone(batch_first):
         data = torch.utils.data.TensorDataset(torch.randn(18, 5, 4), torch.randint(3, (18,)))
         for x, y in torch.utils.data.DataLoader(data, 6):
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(rnn(x)[0][:, -1] @ head, y).backward()
+            F.cross_entropy(rnn(x)[0][:, -1] @ head, y).backward()
             optimizer.step()
         with torch.no_grad():
             return rnn(x)[0][:, -1] @ head

@@ -6,7 +6,7 @@ import torch
 
 from explorer.graph.arguments import arguments
 from explorer.graph.flow import expression_of
-from explorer.graph.model import Graph, Observation
+from explorer.graph.model import Graph, Observation, Op
 from explorer.runtime.replay.experiments import experiment
 from explorer.runtime.replay.live import LiveTrace
 
@@ -21,7 +21,9 @@ def padded_labels(live: LiveTrace) -> Iterator[Observation]:
     """An observation for each loss whose first batch has padding. A weighted or unreduced loss may mask it itself."""
     graph, seen = live.graph, set()
     lookups = [op for op in graph.ops if op.name == "aten.embedding.default" and op.phase == "forward" and op.outputs]
-    for index, op in enumerate(graph.ops if lookups else ()):
+    if not lookups:
+        return
+    for index, op in enumerate(graph.ops):
         if op.name not in _LOSSES or op.node is None or op.phase != "forward" or expression_of(graph, index) in seen:
             continue
         seen.add(expression_of(graph, index))
@@ -31,21 +33,26 @@ def padded_labels(live: LiveTrace) -> Iterator[Observation]:
         labels, ignored = live.value(rows)[0].cpu(), given.get("ignore_index")
         if not isinstance(ignored, int) or bool((labels == ignored).any()):
             continue
-        classes = (graph.values[op.inputs[0]].shape or (0, 0))[1]
-        padding = None
-        for lookup in lookups:
-            declared, (table, tokens) = arguments(lookup).get("padding_idx", -1), lookup.inputs
-            if padding is not None or not isinstance(declared, int) or declared < 0 or lookup.outputs[0] > op.inputs[0]:
-                continue
-            if (graph.values[table].shape or (0,))[0] == classes:
-                padding = _at_the_edge(labels == declared)
-            elif graph.values[tokens].shape == tuple(labels.shape):  # a label for each token
-                padding = _at_the_edge(live.value(tokens)[0].cpu() == declared)
-        padding = _undeclared(labels) if padding is None else padding
+        candidates = (_declared_padding(live, lookup, op, labels) for lookup in lookups)
+        padding = next((each for each in candidates if each is not None), None)
+        padding = _undeclared_padding(labels) if padding is None else padding
         if padding is not None and len(numbers := labels[padding].unique()) == 1:
             facts = {"label": int(numbers), "count": int(padding.sum()), "total": labels.numel(), "ignored": ignored}
             facts["is_only_padding"] = torch.equal(labels == numbers, padding)
             yield Observation("padded_labels", index, (rows,), tuple(facts.items()))
+
+
+def _declared_padding(live: LiveTrace, lookup: Op, loss: Op, labels: torch.Tensor) -> torch.Tensor | None:
+    """The labels that are padding by the `padding_idx` of an embedding lookup before the loss."""
+    values, scores = live.graph.values, loss.inputs[0]
+    declared, (table, tokens) = arguments(lookup).get("padding_idx", -1), lookup.inputs
+    if not isinstance(declared, int) or declared < 0 or lookup.outputs[0] > scores:
+        return None
+    if (values[table].shape or (0,))[0] == (values[scores].shape or (0, 0))[1]:  # the classes are the vocabulary
+        return _at_the_edge(labels == declared)
+    if values[tokens].shape == tuple(labels.shape):  # a label for each token
+        return _at_the_edge(live.value(tokens)[0].cpu() == declared)
+    return None
 
 
 def _as_rows(graph: Graph, value: int) -> int | None:
@@ -59,18 +66,18 @@ def _as_rows(graph: Graph, value: int) -> int | None:
 
 
 def _at_the_edge(mask: torch.Tensor) -> torch.Tensor | None:
-    """The mask, if it marks much, and only a run at the same end of each sequence. Time may be either axis."""
+    """The mask, if it marks many positions, all in runs at the same end of each sequence. Time may be either axis."""
     if mask.float().mean() < _LEAST_SHARE:
         return None
     for rows in (mask, mask.flip(1), mask.T, mask.T.flip(1)):
         is_run = bool((rows[:, 1:] >= rows[:, :-1]).all())
-        if is_run and not rows[:, 0].any() and rows.sum(1).max() > 1:  # a single one may mark the end
+        if is_run and not rows[:, 0].any() and rows.sum(1).max() > 1:  # a run of one may be an end token
             return mask
     return None
 
 
-def _undeclared(labels: torch.Tensor) -> torch.Tensor | None:
-    """Padding that no embedding declares: runs of several lengths of one number, where the others seldom repeat."""
+def _undeclared_padding(labels: torch.Tensor) -> torch.Tensor | None:
+    """Padding that no embedding declares: one label in runs of several lengths, where others seldom repeat."""
     mask = labels == labels.flatten().mode().values
     if mask.sum() < _FEWEST_UNDECLARED or _at_the_edge(mask) is None:
         return None

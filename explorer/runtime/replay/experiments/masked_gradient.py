@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from explorer.graph.model import Graph, Observation, Op, State
 from explorer.runtime.replay.experiments import experiment
@@ -14,42 +14,53 @@ _RANDOM = re.compile(r"rand|bernoulli|uniform|normal|dropout|multinomial")
 _MOST_PARAMETERS = 2
 
 
+class _MaskedWeight(NamedTuple):
+    """A parameter whose gradient an operator may have masked, with the value ids of the tensors to compare."""
+
+    name: str
+    op: int
+    before: tuple[int, int]  # the weight before the step, and its gradient before the mask
+    after: tuple[int, int]  # the weight after the step, and the gradient that the optimizer read
+
+
 @experiment
 def masked_gradient(live: LiveTrace) -> Iterator[Observation]:
     """For the first step: how many entries were masked, how many of those moved and are still off, and how far."""
-    found = list(itertools.islice(_masked(live.graph), _MOST_PARAMETERS))
+    found = list(itertools.islice(_masked_weights(live.graph), _MOST_PARAMETERS))
     if not found:
         return
     tensors: dict[int, Any] = {}
     present = live.snapshot()
-    for side in (0, 1):  # in one run, each later version would overwrite the earlier one
-        plan = live.plan([value for _, _, values in found for value in values[side::2]])
+    # These take two replays, since in one the later versions would overwrite the earlier ones.
+    for pairs in ([each.before for each in found], [each.after for each in found]):
+        plan = live.plan(itertools.chain(*pairs))
         tensors |= live.run(plan, live.leaves(plan))
-    for name, op, values in found:
-        before, after, unmasked, applied = (tensors[value] for value in values)
+    for each in found:
+        before, unmasked, after, applied = (tensors[value] for value in (*each.before, *each.after))
         masked = (applied == 0) & (unmasked != 0)
         # The code may put the old values back after the step.
-        moved = masked & (after != before) & (present.get(name, before).detach() != before)
+        moved = masked & (after != before) & (present.get(each.name, before).detach() != before)
         largest = ((after - before).abs() * moved).max()
-        numbers = {"masked": masked.sum(), "moved": moved.sum(), "largest": largest}
-        yield Observation("masked_gradient", op, values[:1], tuple((key, float(x)) for key, x in numbers.items()))
+        numbers = ("masked", float(masked.sum())), ("moved", float(moved.sum())), ("largest", float(largest))
+        yield Observation("masked_gradient", each.op, each.before[:1], numbers)
 
 
-def _masked(graph: Graph) -> Iterator[tuple[str, int, tuple[int, int, int, int]]]:
-    """A parameter, the operator that masks, and the ids of the weight and its gradient, each before and after."""
+def _masked_weights(graph: Graph) -> Iterator[_MaskedWeight]:
     for optimizer in graph.optimizers:
         if not (optimizer.updates and (optimizer.has_state or optimizer.has_weight_decay)):
             continue
         ops = graph.ops[: optimizer.updates[0].end]
-        masks = _last_masks(graph, ops)
-        read = reversed([value for op in ops if op.phase == "optimizer" for value in op.inputs] if masks else [])
-        applied = {graph.values[value].name: value for value in read if graph.values[value].storage in masks}
+        if not (masks := _last_masks(graph, ops)):
+            continue
+        read = [value for op in ops if op.phase == "optimizer" for value in op.inputs]
+        # By name, the first version of each masked gradient that the optimizer read.
+        applied = {graph.values[value].name: value for value in reversed(read) if graph.values[value].storage in masks}
         for state in (state for state in graph.states if f"{state.name}.grad" in applied and state.numel):
             gradient = applied[f"{state.name}.grad"]
             op, unmasked = masks[graph.values[gradient].storage]
             weights = _around_step(graph, state, len(ops))
             if weights and graph.values[unmasked].shape == state.shape and graph.values[gradient].layout == "strided":
-                yield state.name, op, (*weights, unmasked, gradient)
+                yield _MaskedWeight(state.name, op, (weights[0], unmasked), (weights[1], gradient))
 
 
 def _last_masks(graph: Graph, ops: tuple[Op, ...]) -> dict[int | None, tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Counts the half-precision weights that an optimizer's steps left as they were."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -27,8 +28,10 @@ def unmoved_weights(live: LiveTrace) -> Iterator[Observation]:
             if state.gradient is not None and (gradient := graph.values[state.gradient].stats)
             if state.values and graph.values[state.values[0]].producer is None
         ]
-        present = live.snapshot() if matrices else {}
-        for state, gradient in matrices[:: -(-len(matrices) // _MOST_MATRICES) or 1]:
+        if not matrices:
+            continue
+        present = live.snapshot()
+        for state, gradient in matrices[:: math.ceil(len(matrices) / _MOST_MATRICES)]:
             writer = graph.values[state.values[-1]].producer
             now = present.get(state.name)
             if writer is None or graph.ops[writer].phase != "optimizer" or not isinstance(now, torch.Tensor):

@@ -1,15 +1,14 @@
 """Counts the ReLU units that no example of a batch turns on. Statistics give only the share of zeros."""
 
-import math
 from collections.abc import Iterator
 
-from explorer.graph.flow import expression_of, module_of
+from explorer.graph.flow import expression_of, module_of, numel
 from explorer.graph.model import Graph, Observation
 from explorer.runtime.replay.experiments import experiment
 from explorer.runtime.replay.live import LiveTrace
 
 _RELUS = ("aten.relu.default", "aten.relu_.default")
-_MOSTLY_ZEROS = 0.9  # with fewer zeros, fewer units than that can be dead
+_MOSTLY_ZEROS = 0.9  # the share of dead units cannot be above the share of zeros
 _MOST_LAYERS = 3
 
 
@@ -22,9 +21,8 @@ def silent_units(live: LiveTrace) -> Iterator[Observation]:
         for index, op in enumerate(graph.ops)
         if op.name in _RELUS and op.phase == "forward" and op.node and op.outputs and op.site == op.user_site
     }
-    wanted = {
-        graph.ops[op].outputs[0]: op for op in [op for op in last.values() if _is_sparse(graph, op)][:_MOST_LAYERS]
-    }
+    suspects = [op for op in last.values() if _is_mostly_zeros(graph, graph.ops[op].outputs[0])]
+    wanted = {graph.ops[op].outputs[0]: op for op in suspects[:_MOST_LAYERS]}
     if not wanted:
         return
     plan = live.plan(wanted)
@@ -34,10 +32,9 @@ def silent_units(live: LiveTrace) -> Iterator[Observation]:
         yield Observation("silent_units", wanted[value], (value,), tuple(numbers.items()))
 
 
-def _is_sparse(graph: Graph, op: int) -> bool:
-    value = graph.values[graph.ops[op].outputs[0]]
-    numel = math.prod(size for size in value.shape or () if isinstance(size, int))
-    return bool(value.stats and len(value.shape or ()) > 1 and _MOSTLY_ZEROS * numel <= value.stats.zeros < numel)
+def _is_mostly_zeros(graph: Graph, value: int) -> bool:
+    record, count = graph.values[value], numel(graph, value)
+    return bool(record.stats and len(record.shape or ()) > 1 and _MOSTLY_ZEROS * count <= record.stats.zeros < count)
 
 
 def _has_channels(graph: Graph, value: int) -> bool:

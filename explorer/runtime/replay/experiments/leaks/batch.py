@@ -1,10 +1,12 @@
 """Whether one example's prediction depends on another example.
 
-Two replays change two halves of the batch. An element that moves in both depends on both, whatever the layout.
+Two replays each change one half of the batch. An element that moves in both depends on both, whatever the layout.
+A *meeting* is a tensor that has such an element while its inputs have none.
 """
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -12,37 +14,37 @@ from explorer.graph.arguments import arguments
 from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Observation, Op
 from explorer.runtime.replay import changes
-from explorer.runtime.replay.experiments.leaks.future import by_target, targets_at
-from explorer.runtime.replay.experiments.leaks.mixers import PRODUCTS, mixer, only_splits, scrambles
+from explorer.runtime.replay.experiments.leaks.future import moves_by_target, targets_at
+from explorer.runtime.replay.experiments.leaks.mixers import PRODUCTS, mixing_kind, only_splits, scrambling_reshapes
 from explorer.runtime.replay.experiments.leaks.passes import COPIES, SOFTMAXES, base
-from explorer.runtime.replay.experiments.leaks.trials import Spread, Trials
+from explorer.runtime.replay.experiments.leaks.trials import Spread, Trials, share_moved
 
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax")
 _SUMS_OVER_EDGES = ("index_add", "scatter_add", "scatter_reduce")
 _REORDERINGS = ("index", "index_select", "gather", "flip", "roll", "index_put", "index_put_", "index_add", "index_add_")
 
 
-class Halves:
-    """The experiment along one dimension of the main input."""
+class BatchHalves:
+    """The two replays, with dimension `dim` of the main input taken for the batch."""
 
     def __init__(self, trials: Trials, dim: int) -> None:
         self.trials, self.dim, self.source = trials, dim, trials.inputs[0]
         x = trials.tensor(self.source)
         self.size, other = x.shape[dim], changes.other_values(x)
-        # This splits neighbours, and examples that are half a batch apart.
+        # Going by the parity of the index's bits separates neighbours, and examples that are half a batch apart.
         self.first = torch.tensor([at.bit_count() % 2 == 0 for at in range(self.size)], device="cpu")
-        self.tiles = list(self._tiles())
+        self.mask_repeats = list(self._mask_repeats())
         self.stand_ins = []
         for half in (self.first, ~self.first):
             stand_ins = {self.source: changes.changed_at(x, changes.along(half, dim, x.dim()), other)}
-            for value in (trials.graph.ops[index].inputs[0] for index in self.tiles):
+            for value in (trials.graph.ops[index].inputs[0] for index in self.mask_repeats):
                 mask = trials.tensor(value)
                 stand_ins[value] = changes.changed_at(mask, changes.along(half, 0, mask.dim()), mask.roll(1, 0))
             self.stand_ins.append(stand_ins)
         self.moves = [trials.moves(stand_ins) for stand_ins in self.stand_ins]
         self.both = torch.minimum(*self.moves)
 
-    def _tiles(self) -> Iterator[int]:
+    def _mask_repeats(self) -> Iterator[int]:
         """The operators that repeat a batch of masks, as for each head."""
         trials, flow = self.trials, self.trials.flow
         for index in trials.ops:
@@ -61,7 +63,7 @@ class Halves:
     @functools.cached_property
     def meetings(self) -> list[int]:
         """The values in which the halves first meet, on the way to the prediction."""
-        return self.trials.beginnings(self.mixed().__contains__) if self.both.any() else []
+        return self.trials.chain_starts(self.mixed().__contains__) if self.both.any() else []
 
     def mixed(self) -> set[int]:
         """The values with an element that depends on both halves."""
@@ -69,25 +71,28 @@ class Halves:
         return {value for value in first.keys() & second.keys() if (first[value] & second[value]).any()}
 
     def unintended(self) -> list[int]:
-        """The meetings that are not what an operator is for."""
-        return [value for value in self.meetings if mixer(self.trials, value) != "intended"]
+        """The meetings in operators that do not exist to couple examples."""
+        return [value for value in self.meetings if mixing_kind(self.trials, value) != "intended"]
 
     def scrambles(self, end: int) -> Iterator[tuple[int, bool]]:
         """The reshapes before `end` that leave no dimension to the batch, and whether each only splits it."""
         first, second = self.spreads
         values = first.keys() & second.keys()
-        for index, old in scrambles(self.trials, end, values, lambda each: _separating(first[each], second[each])):
+        found = scrambling_reshapes(
+            self.trials, end, values, lambda each: _separating_dimension(first[each], second[each])
+        )
+        for index, old in found:
             before = self.trials.flow.shape(self.trials.graph.ops[index].inputs[0])
             yield index, only_splits(self.trials, index, old) and before[old] == self.size
 
     def observation(self, cause: str, op: int | None, *values: int) -> Observation:
-        """What was seen, for the check."""
-        share, move = float((self.both > 0).float().mean()), float(self.both.max())
+        """The observation of a leak with this cause."""
+        share, move = share_moved(self.both), float(self.both.max())
         numbers = ("dim", self.dim), ("share", share), ("move", move)
         return Observation(f"batch_leak.{cause}", op, (self.source, *values), numbers)
 
 
-def _separating(first: torch.Tensor, second: torch.Tensor) -> int | None:
+def _separating_dimension(first: torch.Tensor, second: torch.Tensor) -> int | None:
     """A dimension along which two sets of elements have no position in common."""
     for dim, size in enumerate(first.shape):
         lines = [each.movedim(dim, 0).reshape(size, -1).any(1) for each in (first, second)]
@@ -97,11 +102,10 @@ def _separating(first: torch.Tensor, second: torch.Tensor) -> int | None:
 
 
 def batch_dimension(trials: Trials, time: int | None) -> int | None:
-    """The dimension of the main input for whose positions the prediction has rows, other than `time`."""
+    """The dimension of the main input that may be the batch: the prediction has its size, and it is not `time`."""
     flow = trials.flow
     sizes, is_sequence = flow.shape(trials.inputs[0]), flow.is_sequence(trials.inputs[0])
-    shapes = [flow.shape(value) for value in flow.forms(trials.scored.prediction, COPIES | SOFTMAXES, sliced=True)]
-    rows = {size for shape in shapes for size in shape[: 2 if len(shape) > 2 else 1]}
+    rows = {size for shape in _prediction_shapes(trials) for size in shape[: 2 if len(shape) > 2 else 1]}
     if not sizes or sizes[0] == 1 or (len(sizes) == 1 and flow.is_float(trials.inputs[0])):
         return None
     if time != 0 and (sizes[0] in rows or (is_sequence and sizes[0] * sizes[1] in rows)):
@@ -109,21 +113,26 @@ def batch_dimension(trials: Trials, time: int | None) -> int | None:
     return 1 if is_sequence and sizes[1] > 1 and time != 1 and (time == 0 or sizes[1] in rows) else None
 
 
-def probe_batch(halves: Halves, time: int | None) -> Iterator[Observation]:
+def _prediction_shapes(trials: Trials) -> list[tuple[int, ...]]:
+    forms = trials.flow.forms(trials.scored.prediction, COPIES | SOFTMAXES, sliced=True)
+    return [trials.flow.shape(value) for value in forms]
+
+
+def probe_batch(halves: BatchHalves, time: int | None) -> Iterator[Observation]:
     """Judges where the halves meet. `time` is the input's dimension that is known to be a sequence."""
     trials, graph = halves.trials, halves.trials.graph
     if not halves.both.any():
-        yield from _misplaced(halves)
+        yield from _misordered_targets(halves)
         yield from _left_sorted(halves)
-        yield from _numbered_examples(halves)
+        yield from _positions_along_batch(halves)
         return
     for value in halves.meetings:
-        op, kind = graph.values[value].producer, mixer(trials, value)
+        op, kind = graph.values[value].producer, mixing_kind(trials, value)
         before = trials.flow.ancestors([value])
-        if tiles := [index for index in halves.tiles if graph.ops[index].outputs[0] in before]:
+        if mask_repeats := [index for index in halves.mask_repeats if graph.ops[index].outputs[0] in before]:
             alone = [trials.moves({halves.source: each[halves.source]}) for each in halves.stand_ins]
             if not torch.minimum(*alone).any():
-                yield halves.observation("tiling", tiles[0], value)
+                yield halves.observation("tiling", mask_repeats[0], value)
                 return
         reshapes = list(halves.scrambles(value))
         if any(is_split for _, is_split in reshapes):  # the rows were frames or choices, and are grouped again
@@ -131,28 +140,23 @@ def probe_batch(halves: Halves, time: int | None) -> Iterator[Observation]:
         if reshapes:
             yield halves.observation("reshape", reshapes[0][0], value)
             return
-        if (
-            kind not in ("intended", "selection")
-            and not _is_design(trials, value)
-            and (cause := _cause(halves, value, time))
-        ):
+        if kind in ("intended", "selection") or _is_by_design(trials, value):
+            continue
+        if cause := _cause(halves, value, time):
             yield halves.observation(cause, op, value)
             return
 
 
-def _cause(halves: Halves, value: int, time: int | None) -> str | None:
+def _cause(halves: BatchHalves, value: int, time: int | None) -> str | None:
     """The kind of a meeting that is a mistake. None where the rows may as well be a sequence, a set or a graph."""
     trials, flow = halves.trials, halves.trials.flow
-    kind, sizes, index = mixer(trials, value), flow.shape(halves.source), trials.graph.values[value].producer or 0
+    kind, sizes, index = mixing_kind(trials, value), flow.shape(halves.source), trials.graph.values[value].producer or 0
     is_last = index > trials.layers[-1]
     if is_last and _is_paired(trials):
         return None
     if kind == "softmax" and is_last:  # over a single column it ranks the examples
         return kind if flow.numel(value) > halves.size else None
-    if (
-        is_last
-        and flow.outermost[trials.graph.ops[index].call] != flow.outermost[trials.graph.ops[trials.layers[-1]].call]
-    ):
+    if is_last and flow.model_of(index) != flow.model_of(trials.layers[-1]):
         return None  # part of the loss
     if _has_edges(halves) or (kind == "statistic" and _becomes_a_feature(trials, value)):
         return None
@@ -162,28 +166,35 @@ def _cause(halves: Halves, value: int, time: int | None) -> str | None:
         return kind
     if kind == "layer" or len(sizes) == 1:  # a convolution takes a single example too
         return None
-    numbered = _numbered(halves)
+    return _cause_in_either_layout(halves, kind, index)
+
+
+def _cause_in_either_layout(halves: BatchHalves, kind: str, index: int) -> str | None:
+    """Like `_cause`, where the changed dimension may be time. It gives "layout" if that cannot be decided."""
+    trials, flow, sizes = halves.trials, halves.trials.flow, halves.trials.flow.shape(halves.source)
+    numbered = {table.length for table in _position_tables(halves)}  # a dimension of such a size is time
     if not flow.is_sequence(halves.source):
         target = trials.scored.target
         has_labels = target is not None and flow.numel(target) == halves.size
         may_be_time = kind in ("recurrence", "attention") and not has_labels
         may_be_time |= kind == "recurrence" and not _folds_rows(halves, index)
-        return None if sizes[0] in numbered else "layout" if may_be_time else kind
+        if sizes[0] in numbered:
+            return None
+        return "layout" if may_be_time else kind
     other = 1 - halves.dim
     if sizes[other] == 1:
         return None if sizes[halves.dim] in numbered else "layout"
     if sizes[other] in numbered and sizes[halves.dim] not in numbered:
         return kind
-    across = Halves(trials, other)
+    across = BatchHalves(trials, other)
     if across.unintended() or not all(moves.any() for moves in across.moves):
         return kind
     # The other dimension may be the batch. Only if the prediction has rows for both is there room for doubt.
-    shapes = [flow.shape(each) for each in flow.forms(trials.scored.prediction, COPIES | SOFTMAXES, sliced=True)]
-    has_both = any(sorted(shape[:2]) == sorted(sizes[:2]) and len(shape) > 2 for shape in shapes)
+    has_both = any(sorted(shape[:2]) == sorted(sizes[:2]) and len(shape) > 2 for shape in _prediction_shapes(trials))
     return "layout" if has_both and sizes[halves.dim] not in numbered else None
 
 
-def _folds_rows(halves: Halves, index: int) -> bool:
+def _folds_rows(halves: BatchHalves, index: int) -> bool:
     """Whether the RNN of this operator got each row of the input as a matrix, as the lines of a flattened image."""
     graph = halves.trials.graph
     around = (graph.calls[call] for call in enclosing_calls(graph.calls, graph.ops[index].call))
@@ -191,9 +202,9 @@ def _folds_rows(halves: Halves, index: int) -> bool:
     return given is not None and sum(size > 1 for size in halves.trials.flow.shape(given)) == 3
 
 
-def _is_design(trials: Trials, value: int) -> bool:
+def _is_by_design(trials: Trials, value: int) -> bool:
     """Whether a statistic or a softmax over the batch serves to route, to quantise, or to make targets."""
-    graph, flow, kind = trials.graph, trials.flow, mixer(trials, value)
+    graph, flow, kind = trials.graph, trials.flow, mixing_kind(trials, value)
     later = changes.downstream(trials, [value])
     users = [op for index in trials.ops if not later.isdisjoint((op := graph.ops[index]).inputs)]
     maker = graph.ops[graph.values[value].producer or 0]
@@ -208,7 +219,7 @@ def _is_design(trials: Trials, value: int) -> bool:
     return trains and bool(graph.values[trials.scored.prediction].stop_gradient)  # as in Sinkhorn's assignment
 
 
-def _standardises_features(halves: Halves, statistic: int) -> bool:
+def _standardises_features(halves: BatchHalves, statistic: int) -> bool:
     """Whether both the mean and the spread of each hidden feature are taken over a batch of rows or of images."""
     graph, flow = halves.trials.graph, halves.trials.flow
     hidden = graph.ops[graph.values[statistic].producer or 0].inputs[0]
@@ -225,7 +236,7 @@ def _length_along(trials: Trials, op: Op) -> int:
     return trials.flow.shape(op.inputs[0])[dim if isinstance(dim, int) else -1]
 
 
-def _has_edges(halves: Halves) -> bool:
+def _has_edges(halves: BatchHalves) -> bool:
     """Whether the model is told how its rows relate: by a matrix of all pairs, or by a list of edges to sum over."""
     trials, flow = halves.trials, halves.trials.flow
     given = trials.values - changes.downstream(trials, [halves.source]) - flow.random
@@ -261,8 +272,15 @@ def _becomes_a_feature(trials: Trials, statistic: int) -> bool:
     return False
 
 
-def _tables(halves: Halves) -> Iterator[tuple[int, int, int]]:
-    """The additions of a table, as of a positional encoding: the operator, the table and its length."""
+class _PositionTable(NamedTuple):
+    """A matrix that the model adds to what it computes from the input, as it would a positional encoding."""
+
+    op: int
+    value: int
+    length: int
+
+
+def _position_tables(halves: BatchHalves) -> Iterator[_PositionTable]:
     trials, flow = halves.trials, halves.trials.flow
     own = changes.downstream(trials, [halves.source])
     for index in sorted(trials.ops):
@@ -271,58 +289,48 @@ def _tables(halves: Halves) -> Iterator[tuple[int, int, int]]:
             sizes = [size for size in flow.shape(value) if size > 1]
             is_apart = value not in own and value not in flow.random and value not in flow.arguments
             if is_apart and len(sizes) == 2 and flow.origin(value) != "learned":
-                yield index, value, sizes[0]
+                yield _PositionTable(index, value, sizes[0])
 
 
-def _numbered(halves: Halves) -> set[int]:
-    """The lengths of the tables that the model adds."""
-    return {length for _, _, length in _tables(halves)}
-
-
-def _numbered_examples(halves: Halves) -> Iterator[Observation]:
-    """A longer table may be cut to the batch's size, while attention runs along a dimension that nothing numbers."""
+def _positions_along_batch(halves: BatchHalves) -> Iterator[Observation]:
+    """A positional encoding that is cut to the size of the batch, while attention runs along the other dimension."""
     trials, flow, other = halves.trials, halves.trials.flow, 1 - halves.dim
-    tables = list(_tables(halves)) if flow.is_sequence(halves.source) else []
-    if any(length == flow.shape(halves.source)[other] for _, _, length in tables):
+    tables = list(_position_tables(halves)) if flow.is_sequence(halves.source) else []
+    if any(table.length == flow.shape(halves.source)[other] for table in tables):
         return
     for index, table, length in tables:
         is_cut = any(flow.numel(whole) > flow.numel(table) for whole in flow.forms(table, sliced=True))
         if length == halves.size and is_cut and flow.origin(table) != "data":
-            if any(mixer(trials, value) == "attention" for value in Halves(trials, other).meetings):
+            if any(mixing_kind(trials, value) == "attention" for value in BatchHalves(trials, other).meetings):
                 yield Observation("batch_leak.positions", index, (halves.source,))
             return
 
 
-def _misplaced(halves: Halves) -> Iterator[Observation]:
+def _misordered_targets(halves: BatchHalves) -> Iterator[Observation]:
     """Examples that are kept apart may still be scored against each other's targets."""
     trials, flow, target = halves.trials, halves.trials.flow, halves.trials.scored.target
     sizes = flow.shape(halves.source)
     if target is None or flow.origin(target) != "data" or halves.dim or not flow.is_sequence(halves.source):
         return
-    if any(
-        base(trials.graph.ops[index]) in _REORDERINGS
-        for index in trials.ops
-        if index > trials.layers[0] and flow.is_float(trials.graph.ops[index].outputs[0])
-    ):
+    later = (trials.graph.ops[index] for index in trials.ops if index > trials.layers[0])
+    if any(base(op) in _REORDERINGS and flow.is_float(op.outputs[0]) for op in later):
         return
     labels = list(flow.forms(target))[-1]
-    shape, moves = flow.shape(labels), by_target(trials, halves.moves[1])
+    shape, moves = flow.shape(labels), moves_by_target(trials, halves.moves[1])
     if moves is None or len(shape) < 2 or shape[:2] != sizes[:2] or shape[0] == shape[1]:
         return
     if (strays := moves[targets_at(trials, labels, shape, 0, halves.first)]).any():
         op = next((index for index, _ in halves.scrambles(trials.scored.prediction)), trials.scored.loss)
-        yield Observation(
-            "batch_leak.order", op, (halves.source, labels), (("share", float((strays > 0).float().mean())),)
-        )
+        yield Observation("batch_leak.order", op, (halves.source, labels), (("share", share_moved(strays)),))
 
 
-def _left_sorted(halves: Halves) -> Iterator[Observation]:
+def _left_sorted(halves: BatchHalves) -> Iterator[Observation]:
     """A model that sorts its batch, as for packing, may fail to put it back in the order of the labels."""
     trials, flow, target = halves.trials, halves.trials.flow, halves.trials.scored.target
     sorts = [index for index in sorted(trials.ops) if base(trials.graph.ops[index]) in ("sort", "argsort")]
     if target is None or not sorts or flow.shape(trials.graph.ops[sorts[0]].inputs[0]) != (halves.size,):
         return
     is_given = flow.ancestors([target]).isdisjoint(value for sort in sorts for value in trials.graph.ops[sort].outputs)
-    moves = by_target(trials, halves.moves[1])
+    moves = moves_by_target(trials, halves.moves[1])
     if is_given and moves is not None and moves.shape[:1] == (halves.size,) and moves[halves.first].any():
         yield Observation("batch_leak.sorted", sorts[0], (halves.source,))

@@ -8,15 +8,15 @@ import torch
 from explorer.graph.arguments import arguments
 from explorer.graph.model import Observation
 from explorer.runtime.replay import changes
-from explorer.runtime.replay.experiments.leaks.mixers import mixer, scramble_of_time
+from explorer.runtime.replay.experiments.leaks.mixers import mixing_kind, scramble_of_time
 from explorer.runtime.replay.experiments.leaks.passes import CLASS_LOSSES, SOFTMAXES, base
-from explorer.runtime.replay.experiments.leaks.trials import Trials
+from explorer.runtime.replay.experiments.leaks.trials import SLACK, Trials, share_moved
 
 _FEWEST_MATCHES = 5  # fewer might agree by chance
 _MOST_SHIFTS = 32
 _SUMMARIES = ("topk", "sort", "mean", "sum", "var", "std", "var_mean", "aminmax", "max", "min")
-# By the number of dimensions: those that may be time, in the input and in the targets.
-_TIMES = {1: [(0, 0)], 2: [(0, 0), (1, 1), (0, 1), (1, 0)], 3: [(0, 0), (1, 1), (2, 2), (0, 1), (1, 0)]}
+# By the number of dimensions: the pairs of dimensions, of the input and of the targets, that may be time.
+_TIME_DIMS = {1: [(0, 0)], 2: [(0, 0), (1, 1), (0, 1), (1, 0)], 3: [(0, 0), (1, 1), (2, 2), (0, 1), (1, 0)]}
 
 
 class Shift(NamedTuple):
@@ -29,14 +29,14 @@ class Shift(NamedTuple):
     shape: tuple[int, ...]  # in which to look at the labels
     label_time: int
     scored: list[int]  # the positions of the source that are some example's target
-    is_certain: bool = True  # that no other dimension is shifted too, as it is in sliding windows
+    is_certain: bool = True  # no other dimension is shifted too, as happens with sliding windows
 
 
 def find_shift(trials: Trials) -> Shift | None:
-    """How the targets repeat an input, going by their values. A decoder's input comes after its encoder's."""
+    """How the targets repeat an input, going by their values. The last input, such as a decoder's, is tried first."""
     if trials.scored.target is None or trials.flow.origin(trials.scored.target) != "data":
         return None
-    flow, sources = trials.flow, dict.fromkeys(_whole(trials, value) for value in reversed(trials.sequences))
+    flow, sources = trials.flow, dict.fromkeys(_whole_sequence(trials, value) for value in reversed(trials.sequences))
     # An autoencoder's encoder reads the whole of what its decoder is given a slice of.
     forms = ((flow.numel(each), form) for each in sources for form in flow.forms(each, sliced=True))
     wholes = {form for size, form in forms if size < flow.numel(form) <= 2 * size}
@@ -47,7 +47,7 @@ def find_shift(trials: Trials) -> Shift | None:
     return None
 
 
-def _whole(trials: Trials, ids: int) -> int:
+def _whole_sequence(trials: Trials, ids: int) -> int:
     """The batch of sequences that a loop over time took these ids from, or else the ids."""
     flow = trials.flow
     is_step = not flow.is_float(ids) and flow.shape(ids) and flow.numel(ids) == max(flow.shape(ids))
@@ -56,6 +56,7 @@ def _whole(trials: Trials, ids: int) -> int:
 
 
 def _shifts(trials: Trials, source: int) -> Iterator[Shift]:
+    """Each way in which the earliest matching form of the targets repeats `source`."""
     flow, x = trials.flow, trials.tensor(source)
     ignored = arguments(trials.graph.ops[trials.scored.loss or 0]).get("ignore_index", -100)
     if flow.is_float(source) and not flow.is_float(trials.scored.target or 0) and x.dim() == 3:
@@ -67,18 +68,21 @@ def _shifts(trials: Trials, source: int) -> Iterator[Shift]:
         y = y.reshape(x.shape) if y.dim() == 1 and y.numel() == x.numel() else y
         if x.is_floating_point() and y.dim() != x.dim():  # one of them has a dimension for its single feature
             y = y.squeeze(-1) if y.dim() > x.dim() else y.unsqueeze(1 if x.shape[1:2] == (1,) else -1)
+        if y.dim() != x.dim():
+            continue
         found = []
-        for time, label_time in _TIMES.get(x.dim(), ()) if y.dim() == x.dim() else ():
+        for time, label_time in _TIME_DIMS.get(x.dim(), ()):
             xs, ys = x.movedim(time, 0), y.movedim(label_time, 0)
-            if xs.shape[1:] == ys.shape[1:] and (match := _match(xs, ys.to(xs.device), ignored)):
-                found.append(Shift(source, time, match[0], labels, tuple(y.shape), label_time, match[1]))
+            if xs.shape[1:] == ys.shape[1:] and (match := _least_shift(xs, ys.to(xs.device), ignored)):
+                by, scored = match
+                found.append(Shift(source, time, by, labels, tuple(y.shape), label_time, scored))
         if found:
             yield from found
             return
 
 
-def _match(x: torch.Tensor, y: torch.Tensor, ignored: object) -> tuple[int, list[int]] | None:
-    """The least shift under which two sequences agree, and where it shows. Time is their first dimension."""
+def _least_shift(x: torch.Tensor, y: torch.Tensor, ignored: object) -> tuple[int, list[int]] | None:
+    """The least shift under which two sequences agree, and the positions that prove it. Time is dimension 0."""
     x, y = x.reshape(len(x), -1), y.reshape(len(y), -1)
     valid = torch.ones_like(y, dtype=torch.bool) if y.is_floating_point() else (y != ignored) & (y >= 0)
     if min(len(x), len(y)) < 2 or (y.is_floating_point() and len(y) < len(x) - 1) or not valid.any():
@@ -97,7 +101,7 @@ def _match(x: torch.Tensor, y: torch.Tensor, ignored: object) -> tuple[int, list
     return None
 
 
-def by_target(trials: Trials, moves: torch.Tensor) -> torch.Tensor | None:
+def moves_by_target(trials: Trials, moves: torch.Tensor) -> torch.Tensor | None:
     """The largest move among the predictions for each element of the targets."""
     loss, shape = trials.graph.ops[trials.scored.loss or 0], trials.flow.shape(trials.scored.target or 0)
     if base(loss) == "gather":
@@ -117,18 +121,22 @@ def targets_at(trials: Trials, labels: int, shape: tuple[int, ...], dim: int, ch
 
 
 def probe_future(trials: Trials, shift: Shift) -> Iterator[Observation]:
-    """Changes the input from one position on. The predictions of that position and of earlier ones must stay."""
+    """StandIns the input from one position on. The predictions of that position and of earlier ones must stay."""
     x, targets = trials.tensor(shift.source), torch.arange(shift.shape[shift.label_time], device="cpu") + shift.by
     positions = torch.arange(x.shape[shift.time], device="cpu")
 
     def moved(moves: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
         return moves[targets_at(trials, shift.labels, shift.shape, shift.label_time, chosen)]
 
-    # A late position is past any prefix that may be read both ways, and an odd one splits the pairs of a stride.
-    at = max(shift.scored, key=lambda at: at + 2 * (at % 2)) if shift.by else shift.scored[len(shift.scored) // 2]
-    where = positions >= at if shift.by else positions == at
+    if shift.by:
+        # A late position is past any prefix that may be read both ways, and an odd one splits the pairs of a stride.
+        at = max(shift.scored, key=lambda at: at + 2 * (at % 2))
+        where = positions >= at
+    else:  # the targets are the input itself, so only one position is changed
+        at = shift.scored[len(shift.scored) // 2]
+        where = positions == at
     stand_in = changes.changed_at(x, changes.along(where, shift.time, x.dim()))
-    if (moves := by_target(trials, trials.moves({shift.source: stand_in}))) is None:
+    if (moves := moves_by_target(trials, trials.moves({shift.source: stand_in}))) is None:
         return
     if not shift.by:
         # An autoencoder has its input as its target too, but is not causal.
@@ -143,16 +151,16 @@ def probe_future(trials: Trials, shift: Shift) -> Iterator[Observation]:
     if (blamed := _blame(trials, shift.source, stand_in, int(where.sum()) / len(where))) is None:
         return
     cause, op = blamed
-    numbers = ("position", at), ("share", float((protected > 0).float().mean())), ("move", float(protected.max()))
+    numbers = ("position", at), ("share", share_moved(protected)), ("move", float(protected.max()))
     yield Observation(f"future_leak.{cause}", op, (shift.source,), numbers)
 
 
 def _blame(trials: Trials, source: int, stand_in: torch.Tensor, share: float) -> tuple[str, int | None] | None:
-    """The cause, and the operator that first carries a change back in time. None if that is what it is for."""
-    if (start := trials.beginning_of_growth(source, stand_in, share)) is None:
+    """The cause, and the operator that first carries a change back in time. None if that is intended."""
+    if (start := trials.start_of_growth(source, stand_in, share)) is None:
         return "other", trials.scored.loss
     graph, (value, spread) = trials.graph, start
-    kind, index = mixer(trials, value), graph.values[value].producer or 0
+    kind, index = mixing_kind(trials, value), graph.values[value].producer or 0
     if kind == "intended" and base(graph.ops[index]) in _SUMMARIES:
         return None
     if (reshape := scramble_of_time(trials, value, spread, share)) is not None:
@@ -160,12 +168,10 @@ def _blame(trials: Trials, source: int, stand_in: torch.Tensor, share: float) ->
     softmax = next((at for at in sorted(trials.ops) if at > index and base(graph.ops[at]) in SOFTMAXES), None)
     if kind == "attention" and softmax is not None:
         scores, weights = graph.ops[softmax].inputs[0], graph.ops[softmax].outputs[0]
-        counts = [int(spread[each].sum()) if each in spread else 0 for each in (scores, weights)]
+        in_scores, in_weights = (int(spread[each].sum()) if each in spread else 0 for each in (scores, weights))
         # The mask did its work if only the changed rows of the scores moved.
-        if (
-            trials.flow.numel(scores) == (size := spread[value].numel())
-            and counts[0] <= 1.0001 * share * size < counts[1]
-        ):
+        size = spread[value].numel()
+        if trials.flow.numel(scores) == size and in_scores <= SLACK * share * size < in_weights:
             return "softmax", softmax
     if kind in ("attention", "recurrence", "selection"):
         return kind, index

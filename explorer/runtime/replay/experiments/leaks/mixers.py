@@ -10,10 +10,10 @@ from typing import Literal
 from explorer.graph.flow import enclosing_calls
 from explorer.runtime.replay.changes import downstream
 from explorer.runtime.replay.experiments.leaks.passes import COPIES, SOFTMAXES, base
-from explorer.runtime.replay.experiments.leaks.trials import Spread, Trials
+from explorer.runtime.replay.experiments.leaks.trials import SLACK, Spread, Trials
 
-# "intended" is what has no other use than to couple them: batch statistics, routing, a graph's edges, a pairing.
-Mixer = Literal["attention", "recurrence", "softmax", "statistic", "layer", "selection", "intended"]
+# An "intended" operator exists to couple examples or positions: batch statistics, routing, a graph's edges, a pairing.
+MixingKind = Literal["attention", "recurrence", "softmax", "statistic", "layer", "selection", "intended"]
 
 PRODUCTS = ("mm", "bmm", "baddbmm", "addmm", "matmul", "einsum")
 _STATISTICS = re.compile(
@@ -25,7 +25,7 @@ _UPDATES = ("add", "lerp", "copy", "minimum", "maximum", "min", "max")
 _BATCH_NORM = re.compile(r"(?i)batch_?(re)?norm|^BN")
 
 
-def mixer(trials: Trials, value: int) -> Mixer:
+def mixing_kind(trials: Trials, value: int) -> MixingKind:
     """The kind of the operator that made `value`."""
     graph = trials.graph
     index = graph.values[value].producer or 0
@@ -39,33 +39,33 @@ def mixer(trials: Trials, value: int) -> Mixer:
     if "attention" in name or "transformer" in name:
         return "attention"
     if name in SOFTMAXES:
-        return "attention" if any(weights == value for _, weights in _weightings(trials)) else "softmax"
+        return "attention" if any(weights == value for _, weights in _attention_products(trials)) else "softmax"
     if _STATISTICS.fullmatch(name):
-        return "intended" if _is_tracked(trials, value) else "statistic"
+        return "intended" if _is_running_statistic(trials, value) else "statistic"
     if index in trials.layers or "pool" in name or name == "native_batch_norm":
         return "layer"
     if name in PRODUCTS and sum(trials.flow.origin(each) in ("learned", "data") for each in op.inputs) > 1:
         later = downstream(trials, [value])
-        for product, weights in _weightings(trials):
+        for product, weights in _attention_products(trials):
             if product == index or (weights in later and trials.flow.numel(weights) == trials.flow.numel(value)):
                 return "attention"
     return "selection" if name in ("select", "slice") else "intended"
 
 
-def scrambles(
+def scrambling_reshapes(
     trials: Trials, end: int, values: Container[int], dimension: Callable[[int], int | None]
 ) -> Iterator[tuple[int, int]]:
-    """The reshapes of `values` before `end` whose input has a `dimension` and whose result has none."""
+    """The reshapes among `values` before `end` that smear a change, each with the dimension that held it before.
+
+    `dimension` gives the dimension along which the change is confined in a value, or None if there is none.
+    """
     before = trials.flow.ancestors([end])
     for index in sorted(trials.ops):
         op = trials.graph.ops[index]
         if base(op) not in _RESHAPES or op.outputs[0] not in before or op.inputs[0] not in values:
             continue
-        if (
-            op.outputs[0] in values
-            and (old := dimension(op.inputs[0])) is not None
-            and dimension(op.outputs[0]) is None
-        ):
+        old = dimension(op.inputs[0]) if op.outputs[0] in values else None
+        if old is not None and dimension(op.outputs[0]) is None:
             yield index, old
 
 
@@ -82,14 +82,14 @@ def scramble_of_time(trials: Trials, end: int, spread: Spread, share: float) -> 
     def time(value: int) -> int | None:
         moved = spread[value]
         lines = (moved.movedim(dim, 0).reshape(size, -1).any(1) for dim, size in enumerate(moved.shape))
-        return next((dim for dim, line in enumerate(lines) if int(line.sum()) <= 1.0001 * share * len(line)), None)
+        return next((dim for dim, line in enumerate(lines) if int(line.sum()) <= SLACK * share * len(line)), None)
 
-    found = scrambles(trials, end, spread, time)
+    found = scrambling_reshapes(trials, end, spread, time)
     return next((index for index, dim in found if not only_splits(trials, index, dim)), None)
 
 
-def _weightings(trials: Trials) -> Iterator[tuple[int, int]]:
-    """The matrix products that weigh activations by the result of a softmax, as attention does, and that result."""
+def _attention_products(trials: Trials) -> Iterator[tuple[int, int]]:
+    """Each matrix product that weighs activations by the result of a softmax, with that result."""
     flow = trials.flow
     for index in trials.ops.difference(trials.layers):
         op = trials.graph.ops[index]
@@ -99,14 +99,14 @@ def _weightings(trials: Trials) -> Iterator[tuple[int, int]]:
                 yield index, weights
 
 
-def _is_tracked(trials: Trials, statistic: int) -> bool:
+def _is_running_statistic(trials: Trials, statistic: int) -> bool:
     """Whether the statistic is soon folded into a tensor that outlives the pass, as into a running mean."""
     graph, flow, start = trials.graph, trials.flow, trials.graph.values[statistic].producer or 0
     reached, first = set(graph.ops[start].outputs), max(start - 16, 0)
-    kept: set[int] = set()
+    kept: set[int] = set()  # the tensors that outlive the pass, and what is computed from them
     for index, op in enumerate(graph.ops[first : start + 64], first):
         is_small = all(flow.numel(each) <= flow.numel(statistic) for each in (*op.inputs, *op.outputs))
-        if not is_small or index in trials.layers or flow.outermost[op.call] != flow.outermost[graph.ops[start].call]:
+        if not is_small or index in trials.layers or flow.outermost[op.call] != flow.model_of(start):
             continue
         states = (
             each for each in op.inputs if graph.values[each].producer is None or graph.values[each].role == "buffer"
