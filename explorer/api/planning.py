@@ -6,7 +6,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from explorer.analysis.amounts import bytes_text
 from explorer.analysis.caching import GraphCache
@@ -23,10 +23,20 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _AMOUNT = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?(?:b|bytes?)?")
-_FIRST_SIZES = (2, 32, 224)  # an image may be too small for its convolutions
+_FIRST_SIZES = (2, 32, 224)  # tried in turn until the code runs, since an image may be too small for its convolutions
 _MOST_PLANS = 3
 _LEAST_SHARE = 0.1  # of the saved bytes, for checkpointing to be worth a plan
 _COLUMNS = ("checkpoint", "peak_bytes", "flops_added", "note")
+
+
+class _PlanRow(NamedTuple):
+    """A row of the result. The column of `size` is named after the dimension."""
+
+    checkpoint: str | None
+    size: int | None = None
+    peak_bytes: int | None = None
+    flops_added: int | None = None
+    note: str | None = None
 
 
 def plan_memory(fn: Callable[..., Any], /, *args: Any, memory: int | float | str, **kwargs: Any) -> "pd.DataFrame":
@@ -54,13 +64,13 @@ def plan_memory(fn: Callable[..., Any], /, *args: Any, memory: int | float | str
         raise ExplorerTypeError(f"plan_memory takes a function or a module first, not a {type(fn).__name__}.")
     limit, name = _bytes_of(memory), _named_dimension((args, kwargs))
     runs, search, progress = CheckpointedRuns(fn, sys._getframe(1)), SizeSearch(limit, name), ProgressLine()
-    caches: list[GraphCache] = []
+    caches: list[GraphCache] = []  # holding the latest graph's cache keeps its analyses from being done twice
 
     def fit(glob: str | None, paths: list[str], first_sizes: tuple[int, ...]) -> Fit:
         def run(size: int) -> Graph:
             plan = f" with {glob} checkpointed" if glob else ""
             progress.show(f"plan_memory: {progress.seconds:.0f} s so far, trying {name}={size:,}{plan}")
-            sized_args, sized_kwargs = map_leaves(lambda leaf: _sized(leaf, size), (args, kwargs))
+            sized_args, sized_kwargs = map_leaves(lambda leaf: _with_size(leaf, size), (args, kwargs))
             graph = runs.run(sized_args, sized_kwargs, paths)
             caches[:] = [GraphCache(graph)]
             return graph
@@ -69,14 +79,14 @@ def plan_memory(fn: Callable[..., Any], /, *args: Any, memory: int | float | str
 
     with contextlib.closing(progress):
         plain = fit(None, [], _FIRST_SIZES)
-        rows: list[tuple[Any, ...]] = [(None, *_cells(plain, plain, name, limit))]
-        for glob, paths in _choices(plain.graph).items():
+        rows = [_plan_row(None, plain, plain, name, limit)]
+        for glob, paths in _checkpoint_choices(plain.graph).items():
             try:
-                rows.append((glob, *_cells(fit(glob, paths, (max(plain.graph_size, 2),)), plain, name, limit)))
+                rows.append(_plan_row(glob, fit(glob, paths, (max(plain.graph_size, 2),)), plain, name, limit))
             except Exception as error:
-                rows.append((glob, None, None, None, f"With these modules checkpointed the code raises {error!r}."))
-    if not any(row[1] for row in rows):
-        print(rows[0][-1], file=sys.stderr)  # a DataFrame shows only the start of a long text
+                rows.append(_PlanRow(glob, note=f"With these modules checkpointed the code raises {error!r}."))
+    if not any(row.size for row in rows):
+        print(rows[0].note, file=sys.stderr)  # a DataFrame shows only the start of a long text
     columns = {"checkpoint": "string", name: "Int64", "peak_bytes": "Int64", "flops_added": "Int64", "note": "string"}
     return frame(columns, rows)
 
@@ -93,20 +103,23 @@ def _bytes_of(memory: object) -> int:
     text = re.sub(r"_|,(?=\d{3}\b)", "", str(memory).strip().lower())
     if not (match := _AMOUNT.fullmatch(text)):
         raise ExplorerValueError(problem)
-    amount: float = float(match[1]) * (1024 if match[3] else 1000) ** " kmgtp".index(match[2] or " ")
+    number, prefix, is_binary = match.groups()
+    power = "kmgtp".index(prefix) + 1 if prefix else 0
+    amount: float = float(number) * (1024 if is_binary else 1000) ** power
     if not 1 <= amount < 2**63:
         raise ExplorerValueError(problem)
     return round(amount)
 
 
 def _named_dimension(arguments: Any) -> str:
+    """The one name that the MetaInfos among the arguments have in their shapes."""
     names: dict[str, int] = {}
 
     def note(leaf: Any) -> Any:
         for dim in leaf.shape if isinstance(leaf, MetaInfo) else ():
             if dim is None:
                 raise ExplorerValueError(f"plan_memory needs a number or a name for each dimension of {leaf}.")
-            evaluate(dim, lambda name: names.setdefault(name, 1000))
+            evaluate(dim, lambda name: names.setdefault(name, 1000))  # only to collect the names in a formula
         return leaf
 
     map_leaves(note, arguments)
@@ -121,7 +134,7 @@ def _named_dimension(arguments: Any) -> str:
     return name
 
 
-def _sized(leaf: Any, size: int) -> Any:
+def _with_size(leaf: Any, size: int) -> Any:
     if not isinstance(leaf, MetaInfo):
         return leaf
     shape = [evaluate(dim or 0, lambda name: size) for dim in leaf.shape]
@@ -129,13 +142,14 @@ def _sized(leaf: Any, size: int) -> Any:
 
 
 def _first_run(run: Callable[[int], Graph], sizes: tuple[int, ...]) -> tuple[int, Graph]:
+    """The first of these sizes at which the code runs, and its graph."""
     for size in sizes[:-1]:
         with contextlib.suppress(Exception):
             return size, run(size)
     return sizes[-1], run(sizes[-1])
 
 
-def _choices(graph: Graph) -> dict[str, list[str]]:
+def _checkpoint_choices(graph: Graph) -> dict[str, list[str]]:
     """The modules of each set of repeated blocks that is worth checkpointing, by its glob."""
     members: defaultdict[str, list[str]] = defaultdict(list)
     for row in checkpoint_savings(graph):
@@ -144,11 +158,11 @@ def _choices(graph: Graph) -> dict[str, list[str]]:
     return dict([(glob, paths) for glob, paths in members.items() if len(paths) > 1][:_MOST_PLANS])
 
 
-def _cells(fit: Fit, plain: Fit, name: str, limit: int) -> tuple[int, int | None, int | None, str | None]:
-    """A plan's size, peak, added FLOPs and note."""
+def _plan_row(glob: str | None, fit: Fit, plain: Fit, name: str, limit: int) -> _PlanRow:
+    """`fit` is the search's result with the modules `glob` checkpointed, and `plain` is its result without."""
     if not fit.size:
         needs = f"Not even {name}={fit.graph_size} fits in {bytes_text(limit)}: it needs {bytes_text(fit.peak)}."
-        return 0, None, None, f"{needs} {what_takes_the_room(fit.graph)}"
+        return _PlanRow(glob, size=0, note=f"{needs} {what_takes_the_room(fit.graph)}")
 
     def flops(graph: Graph, phase: str) -> int:
         return sum(op.flops or 0 for op in graph.ops if op.phase == phase)
@@ -157,4 +171,4 @@ def _cells(fit: Fit, plain: Fit, name: str, limit: int) -> tuple[int, int | None
     own = flops(plain.graph, "recompute") * flops(fit.graph, "forward") // (flops(plain.graph, "forward") or 1)
     notes = [f"The limit is not memory: {name}={fit.size + 1} raises {fit.error!r}."] if fit.error else []
     notes += lower_bounds(fit.graph)
-    return fit.size, fit.peak, flops(fit.graph, "recompute") - own, " ".join(notes) or None
+    return _PlanRow(glob, fit.size, fit.peak, flops(fit.graph, "recompute") - own, " ".join(notes) or None)
