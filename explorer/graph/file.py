@@ -22,7 +22,7 @@ SUFFIX = ".explorer.json"
 LARGEST = 512 * 2**20
 
 
-class _Header(msgspec.Struct):
+class _FileHeader(msgspec.Struct):
     """The fields that every version has. Reading them first distinguishes a newer file from a damaged one."""
 
     format: object = None
@@ -51,7 +51,7 @@ def read(path: str | os.PathLike[str]) -> Graph:
     try:
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             content = content.decode("utf-16").encode()
-        header = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=_Header)
+        header = msgspec.json.decode(content.removeprefix(codecs.BOM_UTF8), type=_FileHeader)
         if header.format != FORMAT or type(header.version) is not int or header.version < 1:
             raise ExplorerValueError("it is JSON, but not a trace that `Trace.save` wrote.")
         if header.version > VERSION:

@@ -49,7 +49,7 @@ class NanWatch:
         self._is_scaled = False
         self._loss: float | None = None
         self._norm: float | None = None
-        self._histories: dict[str | None, _History] = {}
+        self._histories: dict[str | None, _StepSamples] = {}
         self._progress = None if quiet else ProgressLine()
 
     @property
@@ -134,7 +134,7 @@ class NanWatch:
         loss, norm = (each if each is not None and math.isfinite(each) else None for each in (self._loss, self._norm))
         metrics = StepMetrics(number, loss, norm, optimizer)
         if loss is not None or norm is not None:
-            self._histories.setdefault(optimizer, _History()).add(metrics)
+            self._histories.setdefault(optimizer, _StepSamples()).add(metrics)
         if self._progress:
             self._progress.show(_progress_text(metrics))
         self._weights = self._leaves or self._weights
@@ -210,7 +210,7 @@ def _fetch(numbers: Sequence[Tensor | None]) -> list[float]:
         return torch.stack([each.to(device) for each in tensors]).tolist() if tensors else []
 
 
-class _History:
+class _StepSamples:
     """One optimizer's steps. Of each equal stretch of the earlier steps, the one with the largest norm is kept."""
 
     def __init__(self) -> None:
