@@ -22,7 +22,7 @@ class Accessor(NamedTuple):
     write: Callable[[list[Any]], None]
 
 
-def same(left: list[Any], right: list[Any]) -> bool:
+def same_objects(left: list[Any], right: list[Any]) -> bool:
     """Whether two lists hold the very same objects."""
     return len(left) == len(right) and all(map(operator.is_, left, right))
 
@@ -35,7 +35,7 @@ def accessors_of(owner: Any) -> Iterator[Accessor]:
     elif cls is types.FunctionType:
         yield _fields(owner, [vars(cls)["__defaults__"], vars(cls)["__kwdefaults__"]])
     elif issubclass(cls, type):
-        yield _class(owner)
+        yield _class_attributes(owner)
         return
     elif issubclass(cls, dict):
         yield mapping(owner)
@@ -60,7 +60,7 @@ def mapping(owner: dict[Any, Any]) -> Accessor:
         keys, kept = parts[::2], set(map(id, parts[::2]))
         for key in [key for key in base.keys(owner) if id(key) not in kept]:
             base.__delitem__(owner, key)
-        in_order = same(list(base.keys(owner)), keys[: base.__len__(owner)])
+        in_order = same_objects(list(base.keys(owner)), keys[: base.__len__(owner)])
         for key, value in zip(keys, parts[1::2], strict=True):
             if not in_order and base.__contains__(owner, key):
                 base.__delitem__(owner, key)
@@ -86,13 +86,17 @@ def _fields(owner: Any, descriptors: list[Any]) -> Accessor:
 
     def write(parts: list[Any]) -> None:
         for descriptor, part in zip(descriptors, parts, strict=True):
-            if part is not get(descriptor):
-                descriptor.__delete__(owner) if part is _EMPTY else descriptor.__set__(owner, part)
+            if part is get(descriptor):
+                continue
+            if part is _EMPTY:
+                descriptor.__delete__(owner)
+            else:
+                descriptor.__set__(owner, part)
 
     return Accessor(lambda: list(map(get, descriptors)), write)
 
 
-def _class(owner: type) -> Accessor:
+def _class_attributes(owner: type) -> Accessor:
     def write(parts: list[Any]) -> None:
         wanted = dict(zip(parts[::2], parts[1::2], strict=True))
         for name in vars(owner).keys() - wanted.keys():

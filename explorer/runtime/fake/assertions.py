@@ -11,25 +11,26 @@ from explorer.runtime.core.source import origin_of
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _TESTS = ("TO_BOOL", "COMPARE_OP") if sys.version_info >= (3, 13) else ()  # earlier, the jump itself calls `bool`
-_HANDLERS_COME_LAST = sys.version_info >= (3, 12)  # their jumps back are not loops
+_HANDLERS_COME_LAST = sys.version_info >= (3, 12)  # an exception handler's jump back is then no loop
 
 
 def passing_answer(frame: FrameType) -> bool | None:
-    """For the condition that a frame is now testing, the answer that avoids a `raise`, if just one does."""
+    """For the condition that a frame is now testing, the answer that avoids a `raise`. None if both or neither do."""
     if origin_of(frame.f_code.co_filename) == "torch":  # torch raises and catches errors to choose a fallback
         return None
     code = [each for each in dis.get_instructions(frame.f_code) if each.opname != "EXTENDED_ARG"]
-    asking, *rest = [each for each in code if each.offset >= frame.f_lasti]
-    if asking.opname in _TESTS:
-        asking, *rest = rest
-    if not (asking.opname.startswith("POP_JUMP") and asking.opname.endswith(("_TRUE", "_FALSE"))):
+    test, *rest = [each for each in code if each.offset >= frame.f_lasti]
+    if test.opname in _TESTS:
+        test, *rest = rest
+    if not (test.opname.startswith("POP_JUMP") and test.opname.endswith(("_TRUE", "_FALSE"))):
         return None
-    if _is_in_a_while(code, asking.offset):  # the `raise` may be the loop's only end
+    if _is_in_a_while(code, test.offset):  # the `raise` may be the loop's only end
         return None
-    jump_raises = _raises([each for each in code if each.offset >= asking.argval])
+    jump_raises = _raises([each for each in code if each.offset >= test.argval])
     if jump_raises == _raises(rest):
         return None
-    return asking.opname.endswith("_TRUE") != jump_raises
+    answer_that_jumps = test.opname.endswith("_TRUE")
+    return not answer_that_jumps if jump_raises else answer_that_jumps
 
 
 def _is_in_a_while(code: list[dis.Instruction], offset: int) -> bool:

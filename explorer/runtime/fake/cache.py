@@ -15,7 +15,7 @@ from explorer.runtime._torch.settings import settings_key
 from explorer.runtime.core.arguments import PLAIN_TENSORS
 
 SIZE = 4096
-_BY_VALUE = frozenset({
+_IMMUTABLE = frozenset({
     MetaInfo, int, bool, str, type(None), types.EllipsisType, torch.dtype, torch.device, torch.layout,
     torch.memory_format,
 })  # fmt: skip
@@ -54,7 +54,7 @@ class InferenceCache:
             self._misses += 1
         result = compute()
         # A call without tensors, such as `torch.get_num_threads()`, may depend on other state and is not cached.
-        if key is not None and _is_plain(result) and (_has_tensor(result) or _has_tensor(args)):
+        if key is not None and _is_reusable(result) and (_has_tensor(result) or _has_tensor(args)):
             with self._lock:
                 self._answers[key] = _unshared(result)
                 if len(self._answers) > SIZE:
@@ -73,9 +73,9 @@ class InferenceCache:
 
 
 def _key(argument: Any) -> Hashable:
-    """Equal only for arguments that torch cannot tell apart. Raises LookupError for any that might change."""
+    """A key that is equal only for arguments that torch cannot tell apart. A mutable object raises LookupError."""
     cls: Any = type(argument)
-    if cls in _BY_VALUE:
+    if cls in _IMMUTABLE:
         return cls, argument
     if cls in (tuple, list, torch.Size):
         return cls, *map(_key, argument)
@@ -92,11 +92,11 @@ def _key(argument: Any) -> Hashable:
     raise LookupError
 
 
-def _is_plain(result: Any, nested: bool = False) -> bool:
+def _is_reusable(result: Any, nested: bool = False) -> bool:
     """Whether a result can be handed out again. A list is copied, but only at the top."""
     if isinstance(result, tuple) or (type(result) is list and not nested):
-        return all(_is_plain(part, True) for part in result)
-    return type(result) in _BY_VALUE or type(result) is float
+        return all(_is_reusable(part, True) for part in result)
+    return type(result) in _IMMUTABLE or type(result) is float
 
 
 def _unshared(result: Any) -> Any:

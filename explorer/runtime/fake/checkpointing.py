@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -15,35 +15,43 @@ from explorer.graph.model import Graph
 from explorer.runtime.fake.tracing import record_call
 
 
+class _SeenModule(NamedTuple):
+    position: int  # in the order in which a run came across the modules
+    module: torch.nn.Module
+
+
 class CheckpointedRuns:
-    """Repeats one call. Modules are known by the order in which they turn up, since the call may build its own."""
+    """Repeats one call. The call may build its model anew each time, so modules are matched by their position."""
 
     def __init__(self, fn: Callable[..., Any], frame: FrameType) -> None:
         """Names come from the variables of `frame`."""
         self._fn, self._frame = fn, frame
-        self._known: dict[str, tuple[int, torch.nn.Module]] = {}  # by path, from the last run without checkpoints
+        self._by_path: dict[str, _SeenModule] = {}  # from the last run without checkpoints
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], paths: Collection[str] = ()) -> Graph:
         """The graph of a call in which the modules at `paths` are checkpointed."""
-        chosen = dict(self._known[path] for path in paths if path in self._known)
-        met: dict[int, tuple[int, torch.nn.Module]] = {}  # by the module's id
-        thread, names = threading.get_ident(), dict[int, str]()
+        checkpointed = dict(self._by_path[path] for path in paths if path in self._by_path)  # by position
+        seen: dict[int, _SeenModule] = {}  # by the module's id
+        module_paths: dict[int, str] = {}
+        thread = threading.get_ident()
 
-        def meet(called: torch.nn.Module, arguments: object) -> None:
-            for module in () if id(called) in met or threading.get_ident() != thread else called.modules():
-                position = met.setdefault(id(module), (len(met), module))[0]
-                if chosen.get(position, module) is not module:  # built anew, so nothing needs to undo this
+        def before_call(called: torch.nn.Module, arguments: object) -> None:
+            if id(called) in seen or threading.get_ident() != thread:
+                return
+            for module in called.modules():
+                position = seen.setdefault(id(module), _SeenModule(len(seen), module)).position
+                if checkpointed.get(position, module) is not module:  # built by this run, so it needs no restoring
                     _checkpoint(module)
-                    chosen[position] = module
+                    checkpointed[position] = module
 
         with contextlib.ExitStack() as stack:
-            for module in chosen.values():
+            for module in checkpointed.values():
                 stack.callback(_restore, module, vars(module).get("forward"))
                 _checkpoint(module)
-            stack.enter_context(register_module_forward_pre_hook(meet))
-            graph = record_call(self._fn, args, kwargs, self._frame, names)
+            stack.enter_context(register_module_forward_pre_hook(before_call))
+            graph = record_call(self._fn, args, kwargs, self._frame, module_paths)
         if not paths:
-            self._known = {path: met[key] for key, path in names.items() if key in met}
+            self._by_path = {path: seen[key] for key, path in module_paths.items() if key in seen}
         return graph
 
 
@@ -67,6 +75,6 @@ def _restore(module: torch.nn.Module, own_forward: object) -> None:
 
 
 def _without_cache(argument: Any) -> Any:
-    """A second run would append to a key-value cache again. transformers' own checkpointing leaves it out too."""
+    """None for a key-value cache, to which recomputing would append again. transformers' checkpointing drops it too."""
     bases = type(argument).__mro__
     return None if any(base.__module__ == "transformers.cache_utils" for base in bases) else argument

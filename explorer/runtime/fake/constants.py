@@ -16,11 +16,11 @@ from explorer.runtime._torch.tensors import has_symbolic_sizes
 from explorer.runtime.core.arguments import tensors_in
 from explorer.runtime.core.operators import Operator
 
-_LIMIT = 4096  # elements
-_DEPENDENT = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+_MOST_ELEMENTS = 4096
+_DATA_DEPENDENT = frozenset({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
 
 
-def _is_small(fake: Tensor, limit: int = _LIMIT) -> bool:
+def _is_small(fake: Tensor, limit: int = _MOST_ELEMENTS) -> bool:
     if fake.layout != torch.strided or has_symbolic_sizes(fake) or fake.is_conj() or fake.is_neg():
         return False
     size = fake.untyped_storage().nbytes()
@@ -30,21 +30,22 @@ def _is_small(fake: Tensor, limit: int = _LIMIT) -> bool:
 class ConstantPropagator:
     """Keeps a real CPU storage for each fake storage whose values are known."""
 
-    def __init__(self, draws: bool) -> None:
-        self._memory: weakref.WeakKeyDictionary[Any, torch.UntypedStorage] = weakref.WeakKeyDictionary()
-        self._draws = draws
+    def __init__(self, draws_for_real: bool) -> None:
+        self._real_storages: weakref.WeakKeyDictionary[Any, torch.UntypedStorage] = weakref.WeakKeyDictionary()
+        self._draws_for_real = draws_for_real
 
     def set_values(self, fake: Tensor, real: Tensor) -> None:
         """Note that a fake tensor, which has a storage to itself, holds these values."""
         if _is_small(fake) and not real.is_meta:
             with no_torch_dispatch(), torch.no_grad():
                 memory = torch.zeros(fake.untyped_storage().nbytes(), dtype=torch.uint8, device="cpu")
-                self._memory[fake.untyped_storage()] = memory.untyped_storage()
-                self._real(fake).copy_(real)
+                self._real_storages[fake.untyped_storage()] = memory.untyped_storage()
+                self._real_view(fake).copy_(real)
 
     def read(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The real result of an operator whose result's shape or number depends on data, or NotImplemented."""
-        if _DEPENDENT.isdisjoint(operator.func.tags) or operator.writes or not self._has(tensors_in((args, kwargs))):
+        """The real result of an operator such as `item` or `nonzero`, which needs data, or NotImplemented."""
+        reads_data = not (_DATA_DEPENDENT.isdisjoint(operator.func.tags) or operator.writes)
+        if not (reads_data and self._knows(tensors_in((args, kwargs)))):
             return NotImplemented
         return self._run(operator, args, kwargs)
 
@@ -57,29 +58,33 @@ class ConstantPropagator:
             bound = operator.bind(args, kwargs)
             names = operator.written_arguments(bound) - {"found_inf"}  # a GradScaler's gradients count as finite
             written = [tensor for name in names for tensor in tensors_in(bound.get(name))]
-        limit = int(self._draws) if operator.random else _LIMIT
+        limit = _MOST_ELEMENTS
+        if operator.random:
+            limit = 1 if self._draws_for_real else 0
         is_pure = operator.func.namespace == "aten" and not operator.uninitialised
-        if is_pure and self._has(tensors_in((args, kwargs))) and all(_is_small(t, limit) for t in outputs + written):
+        is_computable = is_pure and self._knows(tensors_in((args, kwargs)))
+        if is_computable and all(_is_small(tensor, limit) for tensor in outputs + written):
             with contextlib.suppress(Exception):  # such as a missing CPU kernel; the values are then just not known
                 for fake, real in zip(outputs, tensors_in(self._run(operator, args, kwargs)), strict=True):
-                    if fake.untyped_storage() not in self._memory:
+                    if fake.untyped_storage() not in self._real_storages:
                         self.set_values(fake, real)
                 return
         for tensor in written:
             if tensor.layout == torch.strided:
-                self._memory.pop(tensor.untyped_storage(), None)
+                self._real_storages.pop(tensor.untyped_storage(), None)
 
-    def _has(self, fakes: list[Tensor]) -> bool:
-        return all(t.layout == torch.strided and t.untyped_storage() in self._memory and _is_small(t) for t in fakes)
+    def _knows(self, fakes: list[Tensor]) -> bool:
+        known = self._real_storages
+        return all(t.layout == torch.strided and t.untyped_storage() in known and _is_small(t) for t in fakes)
 
     def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if "device" in kwargs:
             kwargs = kwargs | {"device": torch.device("cpu")}
         with no_torch_dispatch(), torch.no_grad():
-            args, kwargs = pytree.tree_map_only(Tensor, self._real, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(Tensor, self._real_view, (args, kwargs))
             return operator.func(*args, **kwargs)
 
-    def _real(self, fake: Tensor) -> Tensor:
-        memory = self._memory[fake.untyped_storage()]
+    def _real_view(self, fake: Tensor) -> Tensor:
+        memory = self._real_storages[fake.untyped_storage()]
         real = torch.empty(0, dtype=fake.dtype, device="cpu")
         return real.set_(memory, fake.storage_offset(), fake.shape, fake.stride())

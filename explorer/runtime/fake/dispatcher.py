@@ -30,7 +30,7 @@ _ONE_DTYPE = frozenset(
 
 
 def is_present(device: torch.device) -> bool:
-    """Whether this machine has a device. A fake tensor on one that it lacks can abort the process."""
+    """Whether this machine has a device. A fake tensor on a missing device can abort the process."""
     if device.type in ("cpu", "meta"):
         return True
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -49,17 +49,21 @@ class FakeDispatcher:
     """Makes fake tensors, and runs operators on them."""
 
     def __init__(
-        self, place: Callable[[torch.device], torch.device], meta_device: torch.device, *, draws: bool
+        self,
+        available_device: Callable[[torch.device], torch.device],
+        meta_device: torch.device,
+        *,
+        draws_for_real: bool,
     ) -> None:
-        """`place` maps a requested device to one that exists. Real meta tensors are faked on `meta_device`.
+        """`available_device` maps a requested device to one that exists. Real meta tensors are faked on `meta_device`.
 
-        With `draws`, a random tensor of one element gets a real value, so that a layer can decide whether to run.
+        With `draws_for_real`, a random one-element tensor gets a real value, so that a layer can decide whether to run.
         """
         self.sizes = SymbolicSizes(passing_answer)
         self.mode = fake_tensors.new_mode(self._handle)
-        self.place, self.meta_device = place, meta_device
+        self.available_device, self.meta_device = available_device, meta_device
         self._closed = False
-        self._constants = ConstantPropagator(draws)
+        self._constants = ConstantPropagator(draws_for_real)
         self._converted: dict[int, tuple[Tensor, Tensor]] = {}  # the real one is kept so its id stays unique
         self._storages: MutableMapping[int, torch.UntypedStorage] = weakref.WeakValueDictionary()
         self._is_dispatching = False
@@ -89,10 +93,10 @@ class FakeDispatcher:
         if real.is_quantized or real.is_nested or real.is_mkldnn:
             kind = "quantized" if real.is_quantized else "nested" if real.is_nested else "mkldnn"
             raise ExplorerError(f"torch cannot work out shapes for a {kind} tensor. Run this code for real.")
-        fake = self._like(real, self._storages)
+        fake = self._fake_like(real, self._storages)
         if read and real.is_cpu and not real.requires_grad and real.layout == torch.strided:
-            alone = real.untyped_storage().nbytes() == real.element_size()
-            if alone and real.numel() == 1:
+            fills_storage = real.untyped_storage().nbytes() == real.element_size()
+            if fills_storage and real.numel() == 1:
                 self._constants.set_values(fake, real)
         fake.requires_grad_(real.requires_grad)
         if not real.is_leaf:
@@ -103,20 +107,21 @@ class FakeDispatcher:
         if real.grad is not None and is_real(real.grad):
             if real.grad.dtype != real.dtype:
                 fake.grad_dtype = real.grad_dtype
-            # It is not remembered, so that `zero_grad` frees it as it would a real one.
+            # The fake gradient stays out of `_converted`, so that `zero_grad` frees it as it would a real gradient.
             known = self._converted.get(id(real.grad))
             fake.grad = known[1] if known else self._convert(real.grad, read)
-        for register, hooks in gradient_hooks(real).items() if real.requires_grad else ():
-            for hook in (hooks or {}).values():
-                getattr(fake, register)(hook)
+        if real.requires_grad:
+            for register, hooks in gradient_hooks(real).items():
+                for hook in (hooks or {}).values():
+                    getattr(fake, register)(hook)
         return fake
 
-    def _like(self, real: Tensor, storages: MutableMapping[int, torch.UntypedStorage]) -> Tensor:
+    def _fake_like(self, real: Tensor, storages: MutableMapping[int, torch.UntypedStorage]) -> Tensor:
         return fake_tensors.fake_like(real, self.mode, self.meta_device if real.is_meta else real.device, storages)
 
-    def _constant(self, real: Tensor) -> Tensor:
+    def _fake_constant(self, real: Tensor) -> Tensor:
         with no_torch_dispatch():
-            fake = self._like(real, {})
+            fake = self._fake_like(real, {})
         self._constants.set_values(fake, real)
         return fake
 
@@ -129,7 +134,7 @@ class FakeDispatcher:
         if func in _ONE_DTYPE and len(dtypes := {str(tensor.dtype) for tensor in tensors_in(args)}) > 1:
             raise RuntimeError(f"`{func}` needs operands of the same dtype, but got {' and '.join(sorted(dtypes))}")
         if self._is_dispatching:  # called by the fake implementation of another operator
-            return self.mode.dispatch(func, types, *self._faked(args, kwargs))
+            return self.mode.dispatch(func, types, *self._with_fake_tensors(args, kwargs))
         self._is_dispatching = True
         try:
             with no_torch_function():
@@ -145,16 +150,16 @@ class FakeDispatcher:
 
     def _dispatch(self, operator: Operator, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.constant and is_real(args[0]):
-            return self._constant(args[0])
+            return self._fake_constant(args[0])
         _refuse_real_writes(operator, args, kwargs)
-        args, kwargs = self._faked(args, kwargs)
+        args, kwargs = self._with_fake_tensors(args, kwargs)
         if kwargs.get("device") is not None:
-            kwargs = kwargs | {"device": self.place(kwargs["device"])}
+            kwargs = kwargs | {"device": self.available_device(kwargs["device"])}
         if operator.func in _NEED_POSITIVE_DIM:
             args, kwargs = _positive_dim(operator.bind(args, kwargs))
         is_propagated = bool(operator.arguments) and not operator.ignored
         if is_propagated and (real := self._constants.read(operator, args, kwargs)) is not NotImplemented:
-            return pytree.tree_map_only(Tensor, self._constant, real)
+            return pytree.tree_map_only(Tensor, self._fake_constant, real)
         try:
             result = self.mode.dispatch(operator.func, types, args, kwargs)
         except DATA_DEPENDENT_ERRORS:
@@ -168,7 +173,7 @@ class FakeDispatcher:
             self._constants.propagate(operator, args, kwargs, result)
         return result
 
-    def _faked(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _with_fake_tensors(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if any(map(is_real, tensors_in((args, kwargs)))):
             return pytree.tree_map_only(is_real, self.to_fake, (args, kwargs))  # type: ignore[no-any-return]
         return args, kwargs
@@ -176,7 +181,9 @@ class FakeDispatcher:
 
 def _positive_dim(bound: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     tensor, dim = bound.pop("self"), bound.get("dim")
-    return (tensor,), bound | ({"dim": dim + tensor.dim()} if dim is not None and -tensor.dim() <= dim < 0 else {})
+    if dim is not None and -tensor.dim() <= dim < 0:
+        bound["dim"] = dim + tensor.dim()
+    return (tensor,), bound
 
 
 def _refuse_real_writes(operator: Operator, args: Any, kwargs: dict[str, Any]) -> None:
@@ -185,13 +192,13 @@ def _refuse_real_writes(operator: Operator, args: Any, kwargs: dict[str, Any]) -
     A Function or TorchScript passes tensors on without the function mode seeing them. By now autograd has the real
     tensor, and would change its version or `.grad` even if the operator ran on a fake one.
     """
-    node = autograd.current_node()
-    written = [node.variable] if node is not None and hasattr(node, "variable") else []
+    leaf = getattr(autograd.current_node(), "variable", None)  # whose `.grad` an AccumulateGrad node is setting
+    written = [] if leaf is None else [leaf]
     if operator.written:
         bound = operator.bind(args, kwargs)
         written += [tensor for name in operator.written for tensor in tensors_in(bound.get(name))]
     for tensor in filter(is_real, written):
-        what = "the gradient of " if node is not None and tensor is getattr(node, "variable", None) else ""
+        what = "the gradient of " if tensor is leaf else ""
         raise ExplorerError(
             f"Stopped before writing to {what}a real {MetaInfo.from_tensor(tensor)} tensor. No variable of the code "
             "leads to it, so it could not be given a stand-in. Put it in a variable or pass it as an argument."

@@ -24,7 +24,7 @@ from explorer.runtime.fake.dispatcher import FakeDispatcher, unobserved
 
 _Tensor: Any = torch.Tensor  # untyped, for the getters and setters of its properties
 # The modules whose frames lie between the caller of a torch function and this mode: this package's, and torch's.
-_BETWEEN = (f"{__name__.rpartition('.')[0]}.", *OVERRIDE_MODULES)
+_RELAYING_MODULES = (f"{__name__.rpartition('.')[0]}.", *OVERRIDE_MODULES)
 # These modules run for real. Their tensors only hold a data set's order, a seed or a lazy parameter's placeholder.
 _BOOKKEEPING = frozenset({
     "torch.utils.data.sampler", "torch.utils.data.dataloader", "torch.utils.data.distributed", "torch.nn.parameter",
@@ -44,13 +44,13 @@ def _import_depth() -> int:
     return sum(frame.f_code.co_name == "_find_and_load" for frame in _callers())
 
 
-def _module(frame: FrameType) -> object:
+def _module_name(frame: FrameType) -> object:
     return frame.f_globals.get("__name__")
 
 
 def _caller() -> FrameType:
     """The frame that called the torch function."""
-    return next(frame for frame in _callers() if not str(_module(frame)).startswith(_BETWEEN))
+    return next(frame for frame in _callers() if not str(_module_name(frame)).startswith(_RELAYING_MODULES))
 
 
 class FakeFunctionMode(TorchFunctionMode):
@@ -64,7 +64,7 @@ class FakeFunctionMode(TorchFunctionMode):
         self._overrides = {
             _Tensor.data.__get__: lambda tensor: tensor.data,  # the recorder recognises `.data` by this bytecode
             # `trunc_normal_` reads the values that it draws, unless it is told that there are none.
-            _Tensor.is_meta.__get__: lambda tensor: tensor.is_meta or _module(_caller()) == "torch.nn.init",
+            _Tensor.is_meta.__get__: lambda tensor: tensor.is_meta or _module_name(_caller()) == "torch.nn.init",
             _Tensor.item: lambda tensor: as_unknown(tensor.item()),
             _Tensor.__bool__: _to_bool,
             _Tensor.__format__: lambda tensor, specification: "?" if specification else repr(tensor),
@@ -93,7 +93,7 @@ class FakeFunctionMode(TorchFunctionMode):
             raise ExplorerError("A worker process cannot hand over tensors without data. Load with num_workers=0.")
         tensors = tensors_in((args, kwargs))
         if tensors and is_lazy(tensors[0]):
-            return self._lazy(func, args, kwargs)
+            return self._call_on_lazy(func, args, kwargs)
         if all(map(is_real, tensors)) and self._runs_for_real(tensors):
             with unobserved():
                 result = func(*args, **kwargs)
@@ -102,29 +102,32 @@ class FakeFunctionMode(TorchFunctionMode):
         if any(map(is_real, tensors)):
             args, kwargs = pytree.tree_map_only(is_real, self.dispatcher.to_fake, (args, kwargs))
         if func is _Tensor.to:
-            args = tuple(map(self._placed, args))
+            args = tuple(map(self._with_available_device, args))
         if "device" in kwargs:
-            kwargs = kwargs | {"device": self._placed(kwargs["device"])}
+            kwargs = kwargs | {"device": self._with_available_device(kwargs["device"])}
         return self.call(self._overrides.get(func, func) if isinstance(func, Hashable) else func, args, kwargs)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call a torch function on fake tensors."""
         return func(*args, **kwargs)
 
-    def _placed(self, argument: Any) -> Any:
+    def _with_available_device(self, argument: Any) -> Any:
         """torch selects a device before it runs an operator there, which fails if the machine lacks it."""
-        return self.dispatcher.place(torch.device(argument)) if isinstance(argument, str | torch.device) else argument
+        is_device = isinstance(argument, str | torch.device)
+        return self.dispatcher.available_device(torch.device(argument)) if is_device else argument
 
     def _cuda(self, tensor: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
-        device = "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device
-        return tensor.to(self._placed(device), memory_format=kwargs.get("memory_format", torch.preserve_format))
+        if device is None or isinstance(device, int):
+            device = "cuda" if device is None else f"cuda:{device}"
+        memory_format = kwargs.get("memory_format", torch.preserve_format)
+        return tensor.to(self._with_available_device(device), memory_format=memory_format)
 
     def _runs_for_real(self, tensors: list[Any]) -> bool:
         """Whether a call should run for real. Imports do, since a module's globals outlive the sandbox."""
         if _import_depth() > self._import_depth:
             return True
         caller = _caller()
-        is_bookkeeping = _module(caller) in _BOOKKEEPING and caller.f_code.co_name != "materialize"
+        is_bookkeeping = _module_name(caller) in _BOOKKEEPING and caller.f_code.co_name != "materialize"
         return is_bookkeeping and self._owns(tensors)
 
     def _owns(self, tensors: list[Any]) -> bool:
@@ -133,7 +136,7 @@ class FakeFunctionMode(TorchFunctionMode):
                 tensor.layout == torch.strided and tensor.untyped_storage() in self._own_storages for tensor in tensors
             )
 
-    def _lazy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_on_lazy(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """A lazy module sets `.data` once it knows the shape, and its placeholder then becomes a fake tensor."""
         lazy = args[0]
         if func == _Tensor.data.__get__:
@@ -166,7 +169,7 @@ def _to_bool(tensor: Any) -> bool:
 
 
 def _deep_copy(tensor: Any, memo: dict[int, Any]) -> Any:
-    """`Tensor.__deepcopy__` for fake tensors. torch's own would copy the fake mode too."""
+    """`Tensor.__deepcopy__` for fake tensors. torch's own method would copy the fake mode too."""
     if not isinstance(tensor, FakeTensor) or not tensor.is_leaf:
         return tensor.__deepcopy__(memo)
     copied: Any = tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -13,15 +13,15 @@ import torch
 from explorer.graph.errors import ExplorerError
 from explorer.runtime._torch.io import DataLoaderIterator
 from explorer.runtime._torch.settings import save_settings
-from explorer.runtime.fake.undo import UndoStack
+from explorer.runtime.recording.undo import UndoStack
 
-_REWINDABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
+_COPYABLE_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _LARGEST_COPY = 2**24  # bytes of a NumPy array; a larger one is made read-only instead
 
 
-def keep_process_state(undo: UndoStack) -> None:
+def save_process_state(undo: UndoStack) -> None:
     """Have `undo` put back the process's random states, and the settings that code changes without a `with`."""
-    keep_state(torch.default_generator, undo)
+    save_state(torch.default_generator, undo)
     if torch.cuda.is_initialized():
         undo.add(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
     undo.add(random.setstate, random.getstate())
@@ -30,7 +30,7 @@ def keep_process_state(undo: UndoStack) -> None:
     undo.add(save_settings())
 
 
-def keep_state(owner: Any, undo: UndoStack) -> bool:
+def save_state(owner: Any, undo: UndoStack) -> bool:
     """Have `undo` put back the state of an object that keeps it in C. False for all other objects."""
     cls, numpy = type(owner), sys.modules.get("numpy")
     if issubclass(cls, torch.Generator) or (numpy and issubclass(cls, numpy.random.RandomState)):
@@ -57,22 +57,22 @@ def _clear_if_filled(cached: Any, misses: int) -> None:
         cached.cache_clear()
 
 
-def is_one_way(cls: type) -> bool:
+def is_one_way_iterator(cls: type) -> bool:
     """Whether this is a class of iterators that cannot be wound back."""
     in_c = type(getattr(cls, "__next__", None)) is types.WrapperDescriptorType and not issubclass(cls, io.IOBase)
     return in_c or issubclass(cls, DataLoaderIterator)
 
 
 def replacement_for(iterator: Any) -> Any:
-    """A replacement for such an iterator: a copy where that is possible, or else one that raises when advanced."""
-    return copy.copy(iterator) if type(iterator) in _REWINDABLE else _Refusal(type(iterator).__name__)
+    """A stand-in for a one-way iterator: a copy where that is possible, or else an iterator that raises."""
+    return copy.copy(iterator) if type(iterator) in _COPYABLE_ITERATORS else _RefusingIterator(type(iterator).__name__)
 
 
-class _Refusal:
+class _RefusingIterator:
     def __init__(self, kind: str) -> None:
         self._kind = kind
 
-    def __iter__(self) -> "_Refusal":
+    def __iter__(self) -> "_RefusingIterator":
         return self
 
     def __next__(self, *sent: Any) -> NoReturn:

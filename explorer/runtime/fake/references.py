@@ -18,8 +18,8 @@ ATOMS = search.ATOMS - {set, frozenset} | {object, types.CodeType}
 STATEFUL = (torch.nn.Module, torch.optim.Optimizer)
 CODE = (type, types.ModuleType, types.FunctionType)
 
-# Objects of these packages mirror external state, such as files and sockets. Restoring them would put them out of step.
-_LEFT_ALONE = (
+# Objects of these packages mirror external state, such as files and sockets, which cannot be restored with them.
+_UNRESTORED_PACKAGES = (
     *(f"{package}." for package in search.INFRASTRUCTURE),
     *("queue.", "concurrent.", "multiprocessing.", "socket.", "weakref.", "tqdm.", "wandb.", "tensorboard."),
     *("torch.distributed.distributed_c10d.", "torch.distributed.device_mesh.", "torch.utils.tensorboard."),
@@ -54,10 +54,10 @@ def is_restorable(owner: Any) -> bool:
     if issubclass(cls, (*STATEFUL, torch.Tensor)) or cls in (dict, list):
         return True
     module = cls.__module__
-    if f"{module}.".startswith(_LEFT_ALONE) or is_internal_class(cls):
+    if f"{module}.".startswith(_UNRESTORED_PACKAGES) or is_internal_class(cls):
         return False
-    shared = any(issubclass(type(part), _THREADS_AND_FILES) for part in attributes_of(owner).values())
-    return not issubclass(cls, _THREADS_AND_FILES) and (not shared or search.is_users(module))
+    holds_thread_or_file = any(issubclass(type(part), _THREADS_AND_FILES) for part in attributes_of(owner).values())
+    return not issubclass(cls, _THREADS_AND_FILES) and (not holds_thread_or_file or search.is_users(module))
 
 
 def fixed_parts(owner: Any) -> Iterable[Any]:

@@ -1,4 +1,4 @@
-"""Installs all that running on shapes alone needs, and restores the process and the user's objects afterwards."""
+"""Installs the modes and hooks for running on shapes alone, and afterwards restores the user's objects."""
 
 import contextlib
 import logging
@@ -22,7 +22,7 @@ from explorer.runtime.fake import native_state
 from explorer.runtime.fake.dispatcher import unobserved
 from explorer.runtime.fake.function_mode import FakeFunctionMode
 from explorer.runtime.fake.rollback import Rollback
-from explorer.runtime.fake.undo import UndoStack
+from explorer.runtime.recording.undo import UndoStack
 
 # With two sandboxes at once, one thread could save the other's fake tensors as the state to restore.
 _lock = threading.RLock()
@@ -32,11 +32,11 @@ _this_thread = threading.local()  # `has_lock` is set while one of the thread's 
 class Sandbox:
     """Call `start`, have `rollback` adopt what the code can get at, and run the code. Then call `undo.run()`."""
 
-    def __init__(self, function_mode: FakeFunctionMode, *, everything: bool) -> None:
-        """Without `everything`, it restores only modules, optimizers, and objects that got a fake tensor."""
+    def __init__(self, function_mode: FakeFunctionMode, *, protects_all: bool) -> None:
+        """Without `protects_all`, the sandbox restores only modules, optimizers, and objects that got a fake tensor."""
         self.undo = UndoStack()
         self._function_mode, self._dispatcher = function_mode, function_mode.dispatcher
-        self.rollback = Rollback(self._to_fake, self._holds_fake, everything=everything)
+        self.rollback = Rollback(self._to_fake, self._holds_fake, protects_all=protects_all)
         self._thread = threading.get_ident()
 
     def start(self) -> None:
@@ -48,7 +48,7 @@ class Sandbox:
             _this_thread.has_lock = True
         undo.add(self._dispatcher.close)
         with unobserved():
-            native_state.keep_process_state(undo)
+            native_state.save_process_state(undo)
         undo.add(self.rollback.restore)
         for logger in map(logging.getLogger, fake_tensors.LOGGERS):
             undo.add(logger.removeFilter, self._is_other_thread)

@@ -24,11 +24,11 @@ def set_parameters(root: nn.Module, values: ParameterValues) -> None:
     """Copy values into parameters in place, so that ties and optimizers stay as they are."""
     targets = _writable(root, "buffer") | _writable(root, "parameter")
     writes: dict[int, tuple[str, Tensor, Tensor]] = {}
-    for name, value in _by_name(root, values).items():
+    for name, value in _values_by_name(root, values).items():
         if name not in targets:
             raise ExplorerValueError(_no_such_parameter(root, name, targets))
         target = targets[name]
-        source = _checked(name, target, value)
+        source = _as_source(name, target, value)
         first, _, earlier = writes.setdefault(id(target), (name, target, source))
         if earlier is not source and not torch.equal(earlier, source.to(earlier)):
             raise ExplorerValueError(f"`{first}` and `{name}` are tied, and were given different values. Give one.")
@@ -48,7 +48,7 @@ def _writable(root: nn.Module, kind: members.StateKind) -> dict[str, Tensor]:
     return {name: entry.tensor for entry in members.state(root, kind, packed=False) for name in entry.names}
 
 
-def _by_name(root: nn.Module, values: ParameterValues) -> Mapping[str, Any]:
+def _values_by_name(root: nn.Module, values: ParameterValues) -> Mapping[str, Any]:
     if isinstance(values, Mapping):
         return values
     if isinstance(values, Tensor | str) or not isinstance(values, Iterable):
@@ -69,7 +69,8 @@ def _no_such_parameter(root: nn.Module, name: str, known: Iterable[str]) -> str:
     return f"The model has no parameter `{name}`. " + (f"Did you mean `{close[0]}`?" if close else "See parameters().")
 
 
-def _checked(name: str, target: Tensor, value: Any) -> Tensor:
+def _as_source(name: str, target: Tensor, value: Any) -> Tensor:
+    """`value` as a tensor that can be copied into `target`, or an error that says why it cannot."""
     if is_lazy(target):
         raise ExplorerValueError(f"`{name}` is lazy and has no shape yet. Run the model once first.")
     if target.is_meta:
@@ -114,7 +115,7 @@ def _storage_address(tensor: Tensor) -> int | None:
 
 
 def set_trainable(root: nn.Module, glob: str, trainable: bool) -> None:
-    """Set `requires_grad` of the parameters with a matching name. Those that can have no gradient stay frozen."""
+    """Set `requires_grad` of the parameters with a matching name. Integer parameters stay frozen."""
     if not isinstance(glob, str):
         raise ExplorerTypeError(f"Give a pattern of names such as 'encoder.*', not a {type(glob).__name__}.")
     parameters = _writable(root, "parameter")

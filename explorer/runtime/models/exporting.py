@@ -28,8 +28,8 @@ def from_function(fn: Callable[..., Any], inputs: Any, parameters: FunctionParam
         if parameters is not None:
             raise ExplorerValueError("A module brings its own parameters. Leave `parameters` out.")
         return script.trace(fn, inputs)
-    named = _named(parameters)
-    module = _module_of(fn, _caller(fn, len(inputs), named), len(inputs))
+    named = _parameters_by_name(parameters)
+    module = _module_around(fn, _with_parameters(fn, len(inputs), named), len(inputs))
     if isinstance(parameters, nn.Module):  # The tracer records a module's calls only if it is a child.
         for kind in REGISTRIES:
             registered(module, kind).update(registered(parameters, kind).items())
@@ -44,7 +44,7 @@ def from_function(fn: Callable[..., Any], inputs: Any, parameters: FunctionParam
     return script.trace(module, inputs)
 
 
-def _module_of(fn: Callable[..., Any], call: Callable[..., Any], inputs: int) -> nn.Module:
+def _module_around(fn: Callable[..., Any], call: Callable[..., Any], inputs: int) -> nn.Module:
     """An empty module that runs `call`, with the names of `fn` and of its first arguments."""
 
     def forward(self: nn.Module, *args: Any) -> Any:
@@ -59,7 +59,7 @@ def _module_of(fn: Callable[..., Any], call: Callable[..., Any], inputs: int) ->
     return module
 
 
-def _named(parameters: FunctionParameters) -> dict[str, Tensor]:
+def _parameters_by_name(parameters: FunctionParameters) -> dict[str, Tensor]:
     if isinstance(parameters, nn.Module):
         return dict(parameters.named_parameters())
     if isinstance(parameters, Mapping):
@@ -73,15 +73,16 @@ def _named(parameters: FunctionParameters) -> dict[str, Tensor]:
     return named
 
 
-def _caller(fn: Callable[..., Any], inputs: int, named: dict[str, Tensor]) -> Callable[..., Any]:
+def _with_parameters(fn: Callable[..., Any], inputs: int, named: dict[str, Tensor]) -> Callable[..., Any]:
     """`fn` as a function of the inputs alone. It may close over its parameters, or take them after the inputs."""
     try:
         signature = inspect.signature(fn)
     except ValueError:  # A built-in function has none.
         return lambda *args: fn(*args, *named.values())
+    # What may follow the inputs: nothing, the parameters as keywords, or the parameters in order.
     ways: list[tuple[tuple[Tensor, ...], dict[str, Tensor]]] = [((), {}), ((), named), (tuple(named.values()), {})]
     if named.keys() <= signature.parameters.keys():
-        del ways[0]
+        del ways[0]  # the function names them all, so it gets them even if it has defaults
     for after, keywords in ways:
         try:
             signature.bind(*range(inputs), *after, **keywords)

@@ -78,7 +78,7 @@ def stats_rows(entries: Sequence[StateEntry]) -> list[tuple[StatsRow, StatsRow]]
 
 def module_rows(root: nn.Module) -> list[ModuleRow]:
     """A row for each distinct module, parents first."""
-    entries = [(kind, entry) for kind in members.STATE_KINDS for entry in members.state(root, kind)]
+    entries = [(kind, entry) for kind in STATE_KINDS for entry in members.state(root, kind)]
     below = under_each_module(
         (entry.names, memory_key(entry.tensor), _counts(kind, entry.tensor)) for kind, entry in entries
     )
@@ -88,20 +88,22 @@ def module_rows(root: nn.Module) -> list[ModuleRow]:
     rows = []
     for module, (path, *others) in paths.values():
         parameters, trainable, size = (_total(counts[at] for counts in below[path].values()) for at in range(3))
-        depth, training = path.count(".") + bool(path), getattr(module, "training", None)
+        depth, training = members.depth_of(path), getattr(module, "training", None)
         name, type_name, tied_to = path.rpartition(".")[2], script.type_name(module), ", ".join(others) or None
         rows.append(ModuleRow(path, name, type_name, depth, training, parameters, trainable, size, tied_to))
     return rows
 
 
-def _counts(kind: str, tensor: Tensor) -> tuple[int | None, int | None, int | None]:
+def _counts(kind: members.StateKind, tensor: Tensor) -> tuple[int | None, int | None, int | None]:
     """What a tensor adds to a module's parameters, trainable parameters and bytes."""
-    numel = 0 if kind == "buffer" else None if is_lazy(tensor) else tensor.numel()
+    if kind == "buffer":
+        return 0, 0, nbytes(tensor)
+    numel = None if is_lazy(tensor) else tensor.numel()
     return numel, numel if tensor.requires_grad else 0, nbytes(tensor)
 
 
 def child_rows(root: nn.Module) -> list[ModuleRow]:
-    """A row for each distinct child, under its own name even if it was first met deeper down."""
+    """A row for each distinct child, under its own name even if the walk first found it deeper in the model."""
     rows = []
     for row in module_rows(root):
         paths = (row.module, *(row.tied_to.split(", ") if row.tied_to else ()))
@@ -156,6 +158,7 @@ def _text(value: torch.dtype | torch.device) -> str:
 
 
 def _total(sizes: Iterable[int | None]) -> int | None:
+    """The sum, which is unknown if any part is."""
     listed = list(sizes)
     return None if None in listed else sum(filter(None, listed))
 
@@ -164,7 +167,7 @@ def _learning_rates(optimizer: Optimizer | None) -> dict[int, float | None]:
     rates: dict[int, float | None] = {}
     for group in optimizer.param_groups if optimizer else ():
         rate: Any = group.get("lr")
-        if isinstance(rate, Tensor):  # Fetching one from a GPU would synchronise.
+        if isinstance(rate, Tensor):  # Fetching a rate from a GPU would synchronise.
             rate = rate.reshape(()).tolist() if rate.is_cpu else None
         rates.update(dict.fromkeys(map(id, group["params"]), rate))
     return rates

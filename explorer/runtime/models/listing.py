@@ -27,8 +27,8 @@ def dump(root: nn.Module, *, code: bool, attributes: bool, values: bool) -> str:
         entries[row.module].append(f"attribute {row.name.rpartition('.')[2]} = {row.value}")
     lines = []
     for path, module in members.by_path(root).items():
-        indent = "  " * (path.count(".") + bool(path))
-        lines.append(f"{indent}{path}{': ' if path else ''}{script.type_name(module)}")
+        indent, label = "  " * members.depth_of(path), f"{path}: " if path else ""
+        lines.append(f"{indent}{label}{script.type_name(module)}")
         for text in entries[path] + (_code(module) if code else []):
             lines.append(textwrap.indent(text.rstrip(), f"{indent}  "))
     return "\n".join(lines)

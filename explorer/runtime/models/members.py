@@ -39,6 +39,11 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+def depth_of(path: str) -> int:
+    """How many levels below the root the module at `path` is."""
+    return path.count(".") + 1 if path else 0
+
+
 def walk_from(root: nn.Module, start: _Path, extend: Callable[[_Path, str], _Path]) -> list[tuple[_Path, nn.Module]]:
     """Every path to every module, parents first. `extend` gives a child's path from its parent's and its name.
 
@@ -56,7 +61,7 @@ def walk_from(root: nn.Module, start: _Path, extend: Callable[[_Path, str], _Pat
 
 
 def walk(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    """`walk_from` with the paths that `state_dict` uses."""
+    """Every module at each of its paths, parents first. The paths are spelled as in `state_dict`."""
     return walk_from(root, "", lambda path, name: path if name in _NOT_IN_STATE_DICT else join(path, name))
 
 
@@ -113,7 +118,7 @@ def _own_attributes(module: nn.Module) -> Mapping[str, object]:
     return script.attributes(module) if script.is_scripted(module) else vars(module)
 
 
-class _Brief(reprlib.Repr):
+class _BriefRepr(reprlib.Repr):
     """A short `repr` that reads no tensor. An unknown object shows only its class, since it may hold a tensor."""
 
     def repr_instance(self, value: object, level: int) -> str:
@@ -129,7 +134,7 @@ class _Brief(reprlib.Repr):
 
 def describe(value: object) -> str:
     """A value in brief, with only the dtype and shape of any tensor in it."""
-    brief = _Brief()
+    brief = _BriefRepr()
     brief.maxstring = brief.maxother = 80
     return brief.repr(value)
 

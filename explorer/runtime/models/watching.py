@@ -16,12 +16,12 @@ from explorer.runtime.models import inventory, members
 _UNKNOWN = -1.0  # Marks a missing norm. NaN cannot, since a real norm may be NaN.
 
 
-class _Step(NamedTuple):
-    """One device's parameters at one step. Each has three norms: of its gradient, its last value and its change."""
+class _DeviceNorms(NamedTuple):
+    """What one step measured on one device."""
 
-    number: int
+    step: int
     names: tuple[str, ...]
-    norms: Tensor
+    norms: Tensor  # three for each parameter: of its gradient, of its previous value, and of its change
 
 
 class Watcher:
@@ -29,7 +29,7 @@ class Watcher:
 
     def __init__(self, root: nn.Module, limit: int) -> None:
         self._root = root
-        self._steps: deque[list[_Step]] = deque(maxlen=limit)
+        self._steps: deque[list[_DeviceNorms]] = deque(maxlen=limit)
         self._count = 0
         self._names: dict[tuple[str, ...], tuple[str, ...]] = {}
         self._before = {name: _dense(tensor).clone() for name, tensor in self._parameters() if tensor.requires_grad}
@@ -43,7 +43,7 @@ class Watcher:
     def step(self) -> bool:
         """Note the present gradients, and the change since the last step. Nothing synchronises.
 
-        It gives False if there are trainable parameters and none has a gradient.
+        The result is False if there are trainable parameters and none has a gradient.
         """
         parameters = self._parameters()
         by_device: dict[torch.device, dict[str, list[Tensor]]] = defaultdict(dict)
@@ -53,8 +53,9 @@ class Watcher:
         self._count += 1
         steps = []
         for group in by_device.values():
-            names = self._names.setdefault(tuple(group), tuple(group))  # Steps share one tuple.
-            steps.append(_Step(self._count, names, torch.stack([norm for norms in group.values() for norm in norms])))
+            names = self._names.setdefault(tuple(group), tuple(group))  # All steps share one tuple of names.
+            norms = torch.stack([norm for three in group.values() for norm in three])
+            steps.append(_DeviceNorms(self._count, names, norms))
         self._steps.append(steps)
         return not self._before or any(inventory.gradient_of(parameter) is not None for _, parameter in parameters)
 
@@ -77,15 +78,16 @@ class Watcher:
 
     def rows(self, last: int | None = None) -> list[HistoryRow]:
         """A row for each parameter at each step kept, or the `last` of them, with one transfer per device."""
-        kept = [step for steps in list(self._steps)[-(last or 0) :] for step in steps]
+        steps = list(self._steps)[-last:] if last else self._steps
+        kept = [measured for devices in steps for measured in devices]
         rows = []
-        for step, norms in zip(kept, statistics.fetch([step.norms for step in kept]), strict=True):
+        for measured, norms in zip(kept, statistics.fetch([each.norms for each in kept]), strict=True):
             numbers = iter(norms or ())
-            for name, gradient, weight, change in zip(step.names, numbers, numbers, numbers, strict=True):
+            for name, gradient, weight, change in zip(measured.names, numbers, numbers, numbers, strict=True):
                 ratio = None if weight in (_UNKNOWN, 0) else change / weight
                 norm = None if gradient == _UNKNOWN else gradient
                 finite = None if norm is None else math.isfinite(norm)
-                rows.append(HistoryRow(step.number, name, norm, ratio, finite))
+                rows.append(HistoryRow(measured.step, name, norm, ratio, finite))
         return rows
 
 

@@ -20,7 +20,8 @@ FILES = {
     str(Path(explorer.__file__).parent / name)
     for name in (
         "api/recording.py",
-        *(f"runtime/fake/{name}.py" for name in ("tracing", "sandbox", "undo", "rollback", "inference")),
+        "runtime/recording/undo.py",
+        *(f"runtime/fake/{name}.py" for name in ("tracing", "sandbox", "rollback", "inference")),
         *(f"runtime/_torch/{name}.py" for name in ("fake_tensors", "io", "script", "settings")),
     )
 }
