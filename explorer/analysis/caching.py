@@ -5,10 +5,11 @@ import gc
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from explorer.graph.model import Graph
 
+_Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
@@ -24,16 +25,18 @@ class GraphCache:
 _caches: weakref.WeakValueDictionary[int, GraphCache] = weakref.WeakValueDictionary()
 
 
-def per_graph(analyse: Callable[[Graph], _Result]) -> Callable[[Graph], _Result]:
+def per_graph(
+    analyse: Callable[Concatenate[Graph, _Arguments], _Result],
+) -> Callable[Concatenate[Graph, _Arguments], _Result]:
     """Keeps the result in the graph's `GraphCache`, if it has one. Callers must not change the result."""
 
     @functools.wraps(analyse)
-    def cached(graph: Graph) -> _Result:
-        cache = _caches.get(id(graph))
+    def cached(graph: Graph, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        cache, key = _caches.get(id(graph)), (analyse, *args, *kwargs.items())
         results: dict[object, _Result] = {} if cache is None else cache.results
-        if analyse not in results:
-            results[analyse] = analyse(graph)
-        return results[analyse]
+        if key not in results:
+            results[key] = analyse(graph, *args, **kwargs)
+        return results[key]
 
     return cached
 

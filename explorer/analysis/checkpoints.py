@@ -1,12 +1,14 @@
 """What wrapping a module in `torch.utils.checkpoint.checkpoint` would save, and cost."""
 
 import functools
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from explorer.analysis import blocks
+from explorer.analysis.arrays import arrays_of, where
 from explorer.analysis.memory import Hold, saved_memory, state_storages
 from explorer.analysis.modules import known_flops
 from explorer.analysis.peak import peak_bytes, peaks
@@ -105,18 +107,28 @@ class _ModuleCalls:
     def regions(self, label: Callable[[str], str]) -> dict[str, list[Region]]:
         """The calls as stretches of operators, by the label of each one's module."""
         found: dict[str, list[Region]] = {label(module): [] for module in self.types}
-        for call, (start, end) in self._extents.items():
-            given = (self.graph.values[value].storage for value in self.graph.calls[call].inputs if value is not None)
-            found[label(self.modules[call])].append(Region(start, end, tuple(given)))
+        for call, region in self._regions.items():
+            found[label(self.modules[call])].append(region)
         return found
 
     @functools.cached_property
-    def _extents(self) -> dict[int, tuple[int, int]]:
-        extents: dict[int, tuple[int, int]] = {}
-        for index, op in enumerate(self.graph.ops):
-            for call in self.around[op.call] if op.phase == "forward" else ():
-                extents[call] = extents.get(call, (index,))[0], index + 1
-        return extents
+    def ops(self) -> dict[int, list[int]]:
+        """The forward operators inside each call that has any."""
+        found: defaultdict[int, list[int]] = defaultdict(list)
+        for index in where(arrays_of(self.graph).phase == "forward"):
+            for call in self.around[self.graph.ops[index].call]:
+                found[call].append(index)
+        return dict(found)
+
+    @functools.cached_property
+    def _regions(self) -> dict[int, Region]:
+        calls, values = self.graph.calls, self.graph.values
+        return {
+            call: Region(
+                ops[0], ops[-1] + 1, tuple([values[at].storage for at in calls[call].inputs if at is not None])
+            )
+            for call, ops in self.ops.items()
+        }
 
     def holding(self, op: int, call: int | None) -> tuple[int, ...]:
         """The module calls around a save's holder, which is the Function or checkpoint `call`, or else the operator."""
@@ -187,10 +199,8 @@ def _recomputed_ops(calls: _ModuleCalls) -> tuple[defaultdict[str, list[int]], .
             stops[call] = max(stop, stops.get(call, 0))
     early: defaultdict[str, list[int]] = defaultdict(list)
     whole: defaultdict[str, list[int]] = defaultdict(list)
-    for index, op in enumerate(graph.ops):
-        for call in calls.around[op.call] if op.phase == "forward" else ():
-            if call in stops:
-                whole[calls.modules[call]].append(index)
-                if index < stops[call]:
-                    early[calls.modules[call]].append(index)
+    for call, stop in stops.items():
+        ops = calls.ops.get(call, [])
+        whole[calls.modules[call]] += ops
+        early[calls.modules[call]] += ops[: bisect_left(ops, stop)]
     return early, whole

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from explorer.analysis.arrays import arrays_of, where
 from explorer.analysis.caching import per_graph
 from explorer.analysis.saves import applies, held, is_differentiable, was_run
+from explorer.analysis.storage_names import storage_key
 from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Graph, Need, Op, Record, Rule, Save
 
@@ -21,11 +23,23 @@ class Operand(Record, frozen=True):
     index: int | None
     argument: str
     value: int
+    storage: int  # the `storage_key` of `value`
     needed: bool | None
     saved: bool | None
     nbytes: int | None
     reason: str
     call: int | None = None
+
+
+class _Verdict(NamedTuple):
+    """The fields of an `Operand` that do not depend on which tensor it is."""
+
+    side: _OperandSide
+    position: int | None
+    argument: str
+    needed: bool | None
+    saved: bool | None
+    reason: str
 
 
 @per_graph
@@ -38,18 +52,25 @@ def operands(graph: Graph) -> list[Operand]:
     by_call: defaultdict[int, list[Save]] = defaultdict(list)
     for save in saves:
         (by_op[save.op] if save.call is None else by_call[save.call]).append(save)
+    if was_run(graph):
+        with_grad = where(arrays_of(graph).grad_mode == "on")
+        differentiable = {index for index in with_grad if is_differentiable(graph, graph.ops[index])}
+    else:
+        names = {name for name, rule in graph.rules if rule.differentiable}
+        differentiable = {index for index, op in enumerate(graph.ops) if op.name in names}
     functions = function_calls(graph)
+    verdicts: dict[object, list[_Verdict]] = {}  # shared by the operators that are called alike
     rows: list[Operand] = []
-    for index, op in enumerate(graph.ops):
-        rule = rules.get(op.name)
-        if is_differentiable(graph, op) if was_run(graph) else rule is not None and rule.differentiable:
+    for index in sorted(differentiable.union(functions)):
+        if index in differentiable:
             seen = by_op.get(index, []) if was_run(graph) and index not in opaque else None
-            rows += _of_operator(graph, index, rule, seen)
+            rows += _of_operator(graph, index, rules.get(graph.ops[index].name), seen, verdicts)
         for call in functions.get(index, ()):
             rows += _of_function(graph, index, call, rules.get(graph.calls[call].name), by_call.get(call, []))
     return rows
 
 
+@per_graph
 def function_calls(graph: Graph) -> dict[int, list[int]]:
     """The Function calls that autograd recorded, by their last operator."""
     wanted = {
@@ -82,8 +103,23 @@ def _either(names: Sequence[str]) -> str:
     return " or ".join(f"`{name}`" for name in names)
 
 
-def _of_operator(graph: Graph, index: int, rule: Rule | None, saves: list[Save] | None) -> Iterator[Operand]:
+def _of_operator(
+    graph: Graph, index: int, rule: Rule | None, saves: list[Save] | None, known: dict[object, list[_Verdict]]
+) -> Iterator[Operand]:
+    """An operator's operands. `saves` is None if they are unknown."""
     op = graph.ops[index]
+    tensors = op.inputs + op.outputs[: len(op.results)]
+    frozen = [graph.values[value].stop_gradient for value in op.inputs]
+    saved = None if saves is None else tuple([(save.name, *map(save.value.__eq__, tensors)) for save in saves])
+    key = op.name, op.operands, op.results, len(tensors), saved, *frozen
+    if key not in known:
+        known[key] = list(_verdicts(graph, op, rule, saves))
+    for (side, position, argument, needed, is_saved, reason), value in zip(known[key], tensors, strict=True):
+        storage, nbytes = storage_key(graph, value), graph.values[value].nbytes
+        yield Operand(index, op.name, side, position, argument, value, storage, needed, is_saved, nbytes, reason)
+
+
+def _verdicts(graph: Graph, op: Op, rule: Rule | None, saves: list[Save] | None) -> Iterator[_Verdict]:
     positions = {name: position for position, name in rule.inputs} if rule else {}
     results = dict(rule.outputs) if rule else {}
     needs = {(need.side, need.index): need for need in rule.needs} if rule else {}
@@ -104,9 +140,7 @@ def _of_operator(graph: Graph, index: int, rule: Rule | None, saves: list[Save] 
             needed, reason = _without_rule(saved)
         else:
             needed, reason = _by_rule(graph, op, needs.get((side, position)), saved)
-        yield Operand(
-            index, op.name, side, position, argument, value, needed, saved, graph.values[value].nbytes, reason
-        )
+        yield _Verdict(side, position, argument, needed, saved, reason)
 
 
 def _without_rule(saved: bool | None) -> tuple[bool | None, str]:
@@ -152,5 +186,5 @@ def _of_function(graph: Graph, op: int, index: int, rule: Rule | None, saves: li
             else:
                 needed, reason = False, "saved, but `backward` never reads it" if saved else "`backward` never reads it"
             argument = names.get(position, f"{'args' if side == 'input' else 'result'}[{position}]")
-            nbytes = graph.values[value].nbytes
-            yield Operand(op, call.name, side, position, argument, value, needed, saved, nbytes, reason, index)
+            key, nbytes = storage_key(graph, value), graph.values[value].nbytes
+            yield Operand(op, call.name, side, position, argument, value, key, needed, saved, nbytes, reason, index)

@@ -2,8 +2,8 @@
 
 from typing import Literal, get_args
 
+from explorer.analysis.arrays import arrays_of, where
 from explorer.analysis.caching import per_graph
-from explorer.graph.flow import module_of
 from explorer.graph.model import Graph, Record, Role
 
 # From the most lasting to the most fleeting. A `gradient` is some tensor's `.grad`; the gradients of activations are
@@ -45,64 +45,73 @@ def lifetimes(graph: Graph) -> list[Lifetime]:
     if graph.memory is None:
         return []
     count, values, gradients = len(graph.ops), graph.values, set(graph.memory.gradients)
-    first: dict[int, int] = {}
-    named: dict[int, int] = {}
-    roles: dict[int, MemoryRole] = {}
-    for index, value in enumerate(values):
-        if (storage := value.storage) is not None:
-            first.setdefault(storage, index)
-            if value.role in _STATE and storage not in roles:
-                roles[storage] = _STATE[value.role]
-                named.pop(storage, None)  # a weight's name is better than that of a variable over its memory
-            if value.name:
-                named.setdefault(storage, index)
+    roles, named = _state_roles_and_named_values(graph)
     arrivals, last_uses, made = _arrivals(graph), _last_uses_of_sparse(graph), _roles_of_made(graph)
     found = []
-    for storage, index in first.items():
-        value, record, best = values[index], graph.storages[storage], named.get(storage, index)
-        if not record.nbytes:
-            continue
-        start = arrivals.get(index, 0) if value.producer is None else value.producer
+    for storage, first in arrays_of(graph).first_values.items():
+        value, record, best = values[first], graph.storages[storage], named.get(storage, first)
+        if value.producer is None:
+            start, role = arrivals.get(first, 0), _FROM_OUTSIDE.get(value.role, "input")
+        else:
+            start, role = value.producer, made.get(storage, "temporary")
+        role = roles.get(storage, "gradient" if storage in gradients else role)
         freed = last_uses.get(storage, record.freed)
-        made_as = _FROM_OUTSIDE.get(value.role, "input") if value.producer is None else made.get(storage, "other")
-        role = roles.get(storage) or ("gradient" if storage in gradients else made_as)
-        end, is_made = count if freed is None else max(freed, start + 1), value.producer is not None
-        device, name = value.device or "cpu", values[best].name
-        found.append(Lifetime(start, end, record.nbytes, role, device, storage, best, is_made, freed is None, name))
+        end = count if freed is None else max(freed, start + 1)
+        nbytes, device, is_made = record.nbytes or 0, value.device or "cpu", value.producer is not None
+        found.append(
+            Lifetime(start, end, nbytes, role, device, storage, best, is_made, freed is None, values[best].name)
+        )
     for each in graph.memory.residents:
         end, role = count if each.freed is None else each.freed, _FROM_OUTSIDE.get(each.role, "input")
         found.append(Lifetime(0, end, each.nbytes, role, each.device, None, None, False, each.freed is None, each.name))
     return [each for each in found if each.start < each.end <= count and each.nbytes]
 
 
-def _roles_of_made(graph: Graph) -> dict[int | None, MemoryRole]:
-    """By storage, the role that follows from how an operator made it.
+def _state_roles_and_named_values(graph: Graph) -> tuple[dict[int | None, MemoryRole], dict[int | None, int]]:
+    """By storage: the role of a parameter, buffer or optimizer state, and the first tensor that has a name."""
+    roles: dict[int | None, MemoryRole] = {}
+    named: dict[int | None, int] = {}
+    for index, value in enumerate(graph.values):
+        if value.role in _STATE and value.storage not in roles:
+            roles[value.storage] = _STATE[value.role]
+            named.pop(value.storage, None)  # a weight's name is better than that of a variable over its memory
+        if value.name and value.storage not in named:
+            named[value.storage] = index
+    return roles, named
+
+
+def _roles_of_made(graph: Graph) -> dict[int, MemoryRole]:
+    """The role of each storage that the forward pass made.
 
     Activations come from a module or a weight, or in code without modules from any tensor. Inputs lead to them.
     """
-    values, has_modules = graph.values, any(call.kind == "module" for call in graph.calls)
-    weights = {value.storage for value in values if value.role == "parameter" or value.stop_gradient is False}
-    roles: dict[int | None, MemoryRole] = {}
-    computed: set[int | None] = set()
-    preparing: list[tuple[set[int | None], set[int | None]]] = []  # what each other operator reads and makes
-    needed: set[int | None] = set()
-    storage_of = [value.storage for value in values].__getitem__
-    for index, op in enumerate(graph.ops):
-        role: MemoryRole = "temporary"
-        if op.phase not in ("backward", "optimizer"):
-            reads, makes = set(map(storage_of, op.inputs)), set(map(storage_of, op.outputs))
-            if module_of(graph, index) or reads & weights or reads & computed or (reads and not has_modules):
-                role = "activation"
-                computed |= makes
-                needed |= reads
-            else:
-                role = "other"
-                preparing.append((reads, makes))
-        for value in op.outputs:
-            roles.setdefault(storage_of(value), role)
-    for reads, makes in reversed(preparing):
-        needed |= reads if makes & needed else set()
-    return {storage: "input" if role == "other" and storage in needed else role for storage, role in roles.items()}
+    arrays, has_modules = arrays_of(graph), any(call.kind == "module" for call in graph.calls)
+    storage_of = arrays.storage.tolist().__getitem__
+    # The storages of weights, and then also of the activations so far.
+    computed = set(arrays.storage[(arrays.role == "parameter") | arrays.requires_grad].tolist())
+    needed: set[int] = set()  # to compute an activation
+    preparing: list[int] = []  # the operators that compute none
+    is_forward = (arrays.phase == "forward") | (arrays.phase == "recompute")
+    for index in where(is_forward):
+        op = graph.ops[index]
+        reads = set(map(storage_of, op.inputs))
+        if graph.calls[op.call].module or not computed.isdisjoint(reads) or (reads and not has_modules):
+            computed.update(map(storage_of, op.outputs))
+            needed |= reads
+        else:
+            preparing.append(index)
+    for index in reversed(preparing):
+        if not needed.isdisjoint(map(storage_of, graph.ops[index].outputs)):
+            needed.update(map(storage_of, graph.ops[index].inputs))
+
+    roles: dict[int, MemoryRole] = {}
+    preparers, from_forward = set(preparing), arrays.made_by(is_forward).tolist()
+    for storage, first in arrays.first_values.items():
+        if graph.values[first].producer in preparers:
+            roles[storage] = "input" if storage in needed else "other"
+        elif from_forward[first]:
+            roles[storage] = "activation"
+    return roles
 
 
 def _arrivals(graph: Graph) -> dict[int, int]:
@@ -121,7 +130,8 @@ def _last_uses_of_sparse(graph: Graph) -> dict[int | None, int]:
     unwatched = {
         value.storage
         for value in values
-        if value.producer is not None and (value.layout.startswith("sparse") or value.layout.endswith("mkldnn"))
+        if value.layout != "strided" and value.producer is not None
+        if value.layout.startswith("sparse") or value.layout.endswith("mkldnn")
     }
     if not unwatched:
         return {}

@@ -4,11 +4,15 @@ The entry gives `ops()` and `modules()` a column, the summary a column and a tot
 the outline and a figure in the inspector. After adding one, run `python labextension/wire.py`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, chain
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
+
+from explorer.analysis.arrays import Groups, Ids, object_array, running_counts
+from explorer.analysis.caching import per_graph
 from explorer.analysis.memory import Span, saved_spans
 from explorer.analysis.traffic import bytes_moved
 from explorer.graph.model import Graph, Op
@@ -18,14 +22,13 @@ from explorer.graph.view import Unit
 class RangeSums:
     """Sums amounts over any range of `size` positions, in constant time. An amount of None is unknown."""
 
-    def __init__(self, size: int, amounts: Iterable[tuple[int, float | None]]) -> None:
-        sums: list[float] = [0] * size
-        known = [0] * size
-        for position, amount in amounts:
+    def __init__(self, size: int, positions: Ids, amounts: Sequence[float | None]) -> None:
+        sums: list[float] = [0] * size  # Python's numbers, since FLOPs can overflow NumPy's
+        is_known = np.array([amount is not None for amount in amounts], bool)
+        for position, amount in zip(positions.tolist(), amounts, strict=True):
             if amount is not None:
                 sums[position] += amount
-                known[position] += 1
-        self._sums, self._known = [0, *accumulate(sums)], [0, *accumulate(known)]
+        self._sums, self._known = [0, *accumulate(sums)], running_counts(positions[is_known], size)
 
     def total(self, start: int, end: int) -> float | None:
         """The sum of the known amounts, or None if there are none."""
@@ -36,35 +39,47 @@ class RangeSums:
 RangeTotal = Callable[[int, int], float | None]
 
 
+def unknown_total(start: int, end: int) -> None:
+    """The `RangeTotal` of a measure that a graph knows nothing of."""
+
+
 class Sum(NamedTuple):
     """Each operator has an amount, or None for unknown. A box has the sum of the known ones."""
 
     of_op: Callable[[Graph, Op], float | None]
 
-    def over(self, graph: Graph, positions: Sequence[int], size: int) -> RangeTotal:
+    def amounts(self, graph: Graph) -> list[float | None]:
+        """The amount of each operator."""
+        return _amounts(graph, self.of_op)
+
+    def over(self, graph: Graph, positions: Ids, size: int) -> RangeTotal:
         """Totals over ranges of `size` positions, where operator `i` is at `positions[i]`."""
-        amounts = [self.of_op(graph, op) for op in graph.ops]
+        amounts = self.amounts(graph)
         if amounts.count(None) == len(amounts):
-            return lambda start, end: None
-        return RangeSums(size, zip(positions, amounts, strict=True)).total
+            return unknown_total
+        return RangeSums(size, positions, amounts).total
+
+
+@per_graph
+def _amounts(graph: Graph, of_op: Callable[[Graph, Op], float | None]) -> list[float | None]:
+    return [of_op(graph, op) for op in graph.ops]
 
 
 class Peak(NamedTuple):
     """Operators hold amounts for a while. A box has the most that its operators held at once."""
 
-    spans: Callable[[Graph], Iterable[Span] | None]  # None if the graph cannot tell
+    spans: Callable[[Graph], Sequence[Span] | None]  # None if the graph cannot tell
 
-    def over(self, graph: Graph, positions: Sequence[int], size: int) -> RangeTotal:
+    def over(self, graph: Graph, positions: Ids, size: int) -> RangeTotal:
         """As `Sum.over`."""
         if (spans := self.spans(graph)) is None:
-            return lambda start, end: None
-        changes: list[tuple[tuple[int, int], ...]] = [()] * size  # each is a moment, and the bytes taken or freed
-        for span in spans:
-            changes[positions[span.op]] += (span.start, span.nbytes), (span.end, -span.nbytes)
-        flat, offsets = list(chain.from_iterable(changes)), [0, *accumulate(map(len, changes))]
+            return unknown_total
+        changes = [change for span in spans for change in ((span.start, span.nbytes), (span.end, -span.nbytes))]
+        holders = positions[[span.op for span in spans]].repeat(2)
+        by_position: Groups[tuple[int, int]] = Groups(size, holders, object_array(changes))
 
         def peak(start: int, end: int) -> float:
-            inside = flat[offsets[start] : offsets[end]]
+            inside = by_position.between(start, end)
             return max(accumulate(map(itemgetter(1), sorted(inside)), initial=0)) if inside else 0
 
         return peak
@@ -75,14 +90,15 @@ class Rate(NamedTuple):
 
     amount: Sum
 
-    def of_op(self, graph: Graph, op: Op) -> float | None:
-        """One operator's rate."""
-        return _ratio(self.amount.of_op(graph, op), op.seconds)
+    def amounts(self, graph: Graph) -> list[float | None]:
+        """The rate of each operator."""
+        seconds = _SECONDS.amounts(graph)
+        return list(map(_ratio, self.amount.amounts(graph), seconds)) if any(seconds) else [None] * len(seconds)
 
-    def over(self, graph: Graph, positions: Sequence[int], size: int) -> RangeTotal:
+    def over(self, graph: Graph, positions: Ids, size: int) -> RangeTotal:
         """As `Sum.over`."""
-        if all(op.seconds is None for op in graph.ops):
-            return lambda start, end: None
+        if not any(_SECONDS.amounts(graph)):
+            return unknown_total
         amount, seconds = (each.over(graph, positions, size) for each in (self.amount, _SECONDS))
         return lambda start, end: _ratio(amount(start, end), seconds(start, end))
 

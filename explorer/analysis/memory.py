@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
+from explorer.analysis.arrays import NO_ID, arrays_of, id_array, where
 from explorer.analysis.caching import per_graph
 from explorer.analysis.lifetimes import Lifetime
 from explorer.analysis.saves import held, was_run
@@ -42,6 +45,13 @@ class SavedMemory(NamedTuple):
     unknown: tuple[int, ...] = ()
 
 
+class ForwardHolds(NamedTuple):
+    """The `holds` in running order, and the operators whose holds are `unknown`."""
+
+    holds: list[Hold]
+    unknown: tuple[int, ...]
+
+
 @per_graph
 def saved_memory(graph: Graph) -> SavedMemory:
     """The peak size of the distinct storages held for backward, parameters and buffers left out."""
@@ -50,7 +60,7 @@ def saved_memory(graph: Graph) -> SavedMemory:
     holds, unknown = forward_holds(graph)
     if not holds:
         return SavedMemory(0, unknown=unknown)
-    totals = usage(_spans(holds), len(graph.ops))
+    totals = usage(saved_spans(graph) or (), len(graph.ops))
     peak = max(totals)
     at = totals.index(peak)
     while at + 1 < len(totals) and totals[at + 1] == peak and graph.ops[at + 1].phase == "forward":
@@ -58,27 +68,30 @@ def saved_memory(graph: Graph) -> SavedMemory:
     return SavedMemory(peak, tuple(hold for hold in holds if hold.op <= at < hold.end), unknown)
 
 
-def saved_spans(graph: Graph) -> Iterator[Span] | None:
+@per_graph
+def saved_spans(graph: Graph) -> list[Span] | None:
     """When each storage is held for backward. One that several operators hold is charged to the first of them."""
-    return _spans(forward_holds(graph)[0]) if was_run(graph) else None
+    return list(_spans(forward_holds(graph).holds)) if was_run(graph) else None
 
 
+@per_graph
 def state_storages(graph: Graph) -> set[int | None]:
     """The storages of parameters and buffers."""
-    return {value.storage for value in graph.values if value.role in ("parameter", "buffer")}
+    roles = arrays_of(graph).role
+    return {graph.values[value].storage for value in where((roles == "parameter") | (roles == "buffer"))}
 
 
-def forward_holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
-    """The holds in running order but for those of a recomputation, and the operators whose holds are unknown."""
+@per_graph
+def forward_holds(graph: Graph) -> ForwardHolds:
+    """What autograd holds for the forward pass. A checkpoint's recomputation is left out."""
     holds, unknown = _holds(graph)
     ops = graph.ops
-    return (
+    return ForwardHolds(
         [hold for hold in holds if ops[hold.op].phase != "recompute"],
         tuple(op for op in unknown if ops[op].phase != "recompute"),
     )
 
 
-@per_graph
 def _holds(graph: Graph) -> tuple[list[Hold], tuple[int, ...]]:
     """The holds in running order, and the operators whose saved tensors are unknown."""
     saves, unknown = held(graph)
@@ -124,9 +137,13 @@ def _owning_ops(graph: Graph, call: int, first: int) -> Iterator[int]:
 
 def _node_ends(graph: Graph, saves: tuple[Save, ...]) -> list[int]:
     """For each operator, a moment by which its autograd node had been freed."""
-    ops, values, storages = graph.ops, graph.values, graph.storages
+    ops, values, storages, arrays = graph.ops, graph.values, graph.storages, arrays_of(graph)
     never = len(ops)
-    node_ends = [0] * never
+    # A node lives as long as one of its outputs does, or a node that uses one.
+    freed_at = id_array([*(storage.freed for storage in storages), None])[arrays.storage[arrays.outputs.values]]
+    outputs_freed = np.zeros(len(ops), np.int64)
+    np.maximum.at(outputs_freed, arrays.outputs.ops, np.where(freed_at == NO_ID, never, freed_at))
+    node_ends: list[int] = outputs_freed.tolist()
     # A live output does not prove that a node is alive, since `loss.detach()` shares the storage but not the graph.
     # If a tensor that the node saved was freed, the node was gone by then.
     saves_freed: dict[int, int] = {}
@@ -134,15 +151,10 @@ def _node_ends(graph: Graph, saves: tuple[Save, ...]) -> list[int]:
         storage = values[save.value].storage
         if save.released is None and storage is not None and (freed := storages[storage].freed) is not None:
             saves_freed[save.op] = freed if save.call is None else never
-    for index in range(never - 1, -1, -1):
+    may_have_node = where((arrays.grad_mode == "function") | (arrays.grad_mode == "on"))
+    for index in sorted({*may_have_node, *saves_freed}, reverse=True):
         op = ops[index]
-        node_end = node_ends[index]
-        if node_end < never:
-            for output in op.outputs:
-                storage = values[output].storage
-                freed = None if storage is None else storages[storage].freed
-                node_end = never if freed is None else max(node_end, freed)
-        node_ends[index] = node_end = min(node_end, saves_freed.get(index, never))
+        node_ends[index] = node_end = min(node_ends[index], saves_freed.get(index, never))
         if op.grad_mode == "function" or (op.node is not None and op.grad_mode == "on"):
             for value in op.inputs:
                 producer = values[value].producer

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from explorer.analysis.measures import MEASURES, Measure, Peak, RangeSums, Sum
+import numpy as np
+
+from explorer.analysis.arrays import Ids, arrays_of, id_array, running_counts
+from explorer.analysis.measures import MEASURES, Measure, Peak, Sum
 from explorer.graph.inventory import under_each_module
 from explorer.graph.model import Call, Graph
 
@@ -24,10 +27,15 @@ def known_flops(graph: Graph, ops: Sequence[int]) -> int | None:
     return sum(filter(None, flops)) or (None if None in flops else 0)
 
 
-class ModuleCalls:
-    """The forward calls of modules in the order they began, as `rows`, and the amounts of each."""
+def module_calls(graph: Graph) -> list[int]:
+    """The forward calls of modules, in the order they began."""
+    return [index for index, call in enumerate(graph.calls) if call.kind == "module" and call.phase == "forward"]
 
-    def __init__(self, graph: Graph) -> None:
+
+class ModuleCalls:
+    """The first `count` forward calls of modules, or all of them, as `rows`, and the amounts of each."""
+
+    def __init__(self, graph: Graph, count: int | None = None) -> None:
         self._graph = graph
         paths: list[tuple[int, ...]] = []  # for each call, the module calls of its forward pass that it is or is in
         for index, call in enumerate(graph.calls):
@@ -36,14 +44,15 @@ class ModuleCalls:
         starts = {path: position for position, path in enumerate(sorted(set(paths)))}  # each before those inside it
         ends = {index: position + 1 for path, position in starts.items() for index in path}
         of_call = [starts[path] for path in paths]
-        self._positions, self._size = [of_call[op.call] for op in graph.ops], len(starts)
+        self._positions, self._size = id_array(of_call)[arrays_of(graph).call], len(starts)
         self.rows = [
-            ModuleCall(graph.calls[index], len(paths[index]) - 1, of_call[index], ends[index]) for index in sorted(ends)
+            ModuleCall(graph.calls[index], len(paths[index]) - 1, of_call[index], ends[index])
+            for index in sorted(ends)[:count]
         ]
 
     def op_counts(self) -> list[int]:
         """How many operators ran inside each call."""
-        return self._count([True] * len(self._positions))
+        return self._count(self._positions)
 
     def measures(self) -> dict[str, tuple[Measure, list[float | None]]]:
         """Each measure's amounts by column name. A peak also has `own_<name>`, without the modules inside."""
@@ -52,16 +61,18 @@ class ModuleCalls:
             total = measure.total.over(self._graph, self._positions, self._size)
             amounts = [total(row.start, row.end) for row in self.rows]
             if isinstance(measure.total, Sum) and not measure.needs:  # 0 must mean no work, not uncounted work
-                unknown = self._count([measure.total.of_op(self._graph, op) is None for op in self._graph.ops])
+                is_unknown = np.array([amount is None for amount in measure.total.amounts(self._graph)], bool)
+                unknown = self._count(self._positions[is_unknown])
                 amounts = [amount or (None if count else 0) for amount, count in zip(amounts, unknown, strict=True)]
             columns[measure.name] = measure, amounts
             if isinstance(measure.total, Peak):
                 columns[f"own_{measure.name}"] = measure, [total(row.start, row.start + 1) for row in self.rows]
         return columns
 
-    def _count(self, flags: Sequence[bool]) -> list[int]:
-        sums = RangeSums(self._size, zip(self._positions, flags, strict=True))
-        return [int(sums.total(row.start, row.end) or 0) for row in self.rows]
+    def _count(self, positions: Ids) -> list[int]:
+        """For each row, how many of `positions` lie inside its call."""
+        before = running_counts(positions, self._size)
+        return [before[row.end] - before[row.start] for row in self.rows]
 
 
 def parameters_by_module(graph: Graph) -> Counter[str | None]:

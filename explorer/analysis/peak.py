@@ -27,7 +27,7 @@ def peaks(graph: Graph) -> list[Peak]:
     """Each device's peak, highest first. None if the graph cannot tell."""
     found = []
     for device in {each.device for each in lifetimes(graph)}:
-        totals = usage(on_device(graph, device), len(graph.ops))
+        totals = bytes_alive(graph, device)
         found.append(Peak(device, highest := max(totals), totals.index(highest)))
     return sorted(found, key=lambda peak: (-peak.nbytes, peak.device))
 
@@ -51,9 +51,16 @@ def peak_on(graph: Graph, device: object = None) -> Peak | None:
     return None
 
 
+@per_graph
 def on_device(graph: Graph, device: str) -> list[Lifetime]:
     """The lifetimes of a device's storages."""
     return [each for each in lifetimes(graph) if each.device == device]
+
+
+@per_graph
+def bytes_alive(graph: Graph, device: str) -> list[int]:
+    """The bytes that are alive on a device once each operator has run."""
+    return usage(on_device(graph, device), len(graph.ops))
 
 
 def alive_at(spans: Iterable[Lifetime], op: int) -> list[Lifetime]:

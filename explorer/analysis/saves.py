@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from explorer.analysis.caching import per_graph
 from explorer.graph.model import Graph, Need, Op, Rule, Save
 
 # These opaque nodes use the operator's own gradient formula. For any other, the formula is unknown.
@@ -37,6 +38,7 @@ def applies(graph: Graph, op: Op, need: Need) -> bool:
     )
 
 
+@per_graph
 def held(graph: Graph) -> AutogradSaves:
     """Every tensor that autograd holds for backward at some time."""
     opaque = [index for index, op in enumerate(graph.ops) if op.opaque and op.phase == "forward"]

@@ -1,15 +1,16 @@
 """Names a storage in the user's terms, such as "the input of `model.h.3.mlp.c_fc`"."""
 
 import re
-from collections import defaultdict
-from typing import NamedTuple
+from functools import cached_property
 
+from explorer.analysis.arrays import arrays_of
 from explorer.analysis.caching import per_graph
 from explorer.analysis.lifetimes import Lifetime
 from explorer.analysis.saves import held
-from explorer.graph.flow import enclosing_calls, module_of, user_site
-from explorer.graph.model import Graph
+from explorer.graph.flow import module_of, user_site
+from explorer.graph.model import Call, Graph, Record
 
+_NO_CALL = Call("root", "", None, 0)  # takes and returns nothing
 _FUNCTIONAL = re.compile(r"^(torch\.)?nn\.functional\.")
 # What a layer or function makes besides its result: a part of the operator's name, the first such output, its name.
 _BY_PRODUCTS = (
@@ -23,7 +24,7 @@ _BY_PRODUCTS = (
 )
 
 
-class StorageName(NamedTuple):
+class StorageName(Record, frozen=True):
     """A name with code in backticks, the module that it mentions, and the user's line."""
 
     text: str
@@ -41,18 +42,14 @@ class StorageNames:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._takers: defaultdict[int | None, list[int]] = defaultdict(list)  # the module calls that were given it
-        self._givers: defaultdict[int | None, set[int]] = defaultdict(set)  # and those that returned it
-        for index, call in enumerate(graph.calls):
-            if call.kind == "module" and call.phase in ("forward", "recompute"):
-                for value in call.inputs:
-                    if value is not None:
-                        self._takers[storage_key(graph, value)].append(index)
-                for value in call.outputs:
-                    if value is not None:
-                        self._givers[storage_key(graph, value)].add(index)
+        self._module_calls = [_NO_CALL]  # for each call, the innermost module's, if that is one of forward
+        for call in graph.calls[1:]:
+            if call.kind != "module":
+                self._module_calls.append(self._module_calls[call.parent or 0])
+            else:
+                self._module_calls.append(call if call.phase in ("forward", "recompute") else _NO_CALL)
         self.savers = {graph.values[save.value].storage: save.op for save in reversed(held(graph).saves)}
-        self._first = {value.storage: index for index, value in reversed(list(enumerate(graph.values)))}
+        self._first = arrays_of(graph).first_values
         self._own = {value.storage: value.name for value in reversed(graph.values) if value.name}
         self._modules = {state.name: state.module for state in graph.states}
 
@@ -75,15 +72,13 @@ class StorageNames:
                 return StorageName(f"`{name}`", self._modules.get(name))
             return StorageName(f"`{name}`", module_of(graph, producer), user_site(graph, producer))
         reader = self.savers.get(storage) if reader is None else reader
-        takers = self._takers.get(storage, [])
-        if reader is not None and (call := self._module_call(reader)) in takers:
-            return StorageName(f"the input of `{graph.calls[call].module}`", *self._place(reader))
-        if producer is not None and (call := self._module_call(producer)) in self._givers.get(storage, ()):
-            return StorageName(f"the output of `{graph.calls[call].module}`", *self._place(producer))
+        if reader is not None and self._has(storage, (call := self._module_call(reader)).inputs):
+            return StorageName(f"the input of `{call.module}`", *self._module_and_site(reader))
+        if producer is not None and self._has(storage, (call := self._module_call(producer)).outputs):
+            return StorageName(f"the output of `{call.module}`", *self._module_and_site(producer))
         if producer is not None:
-            return StorageName(self._result_of(producer, first), *self._place(producer))
-        if takers:
-            taker = graph.calls[takers[0]]
+            return StorageName(self._result_of(producer, first), *self._module_and_site(producer))
+        if taker := self._first_takers.get(storage):
             return StorageName(f"the input of `{taker.module}`", taker.module, taker.site)
         return StorageName("a tensor from outside that has no name")
 
@@ -112,13 +107,19 @@ class StorageNames:
                 return f"{words} of {maker}"
         return f"a tensor inside {maker}" if call.kind == "module" else f"a result of {maker}"
 
-    def _module_call(self, op: int) -> int:
-        calls = self._graph.calls
-        return next(
-            (call for call in enclosing_calls(calls, self._graph.ops[op].call) if calls[call].kind == "module"), 0
-        )
+    def _module_call(self, op: int) -> Call:
+        return self._module_calls[self._graph.ops[op].call]
 
-    def _place(self, op: int) -> tuple[str | None, int | None]:
+    def _has(self, storage: int, values: tuple[int | None, ...]) -> bool:
+        return any(value is not None and storage_key(self._graph, value) == storage for value in values)
+
+    @cached_property
+    def _first_takers(self) -> dict[int, Call]:
+        """By storage, the first module call that was given it."""
+        calls = [call for call in reversed(self._graph.calls) if call.kind == "module" and call.phase != "backward"]
+        return {storage_key(self._graph, value): call for call in calls for value in call.inputs if value is not None}
+
+    def _module_and_site(self, op: int) -> tuple[str | None, int | None]:
         return module_of(self._graph, op), user_site(self._graph, op)
 
 

@@ -55,16 +55,16 @@ class Trace:
         self._live: LiveTrace | None = None
         self._widget: TraceWidget | None = None
 
-    @property
-    def _graph(self) -> Graph:
+    @functools.cached_property
+    def _view(self) -> View:
         if not isinstance(self._source, Graph):
             self._live = self._source()
             self._source = self._live.graph
-        return self._source
+        return View(self._source)
 
-    @functools.cached_property
-    def _view(self) -> View:
-        return View(self._graph)
+    @property
+    def _graph(self) -> Graph:
+        return self._view.graph  # while the view is alive, the analyses of its graph share their results
 
     @property
     def saved_bytes(self) -> int | None:
@@ -275,12 +275,13 @@ class Trace:
     def show(self, key: str | None = None) -> "TraceWidget":
         """The trace's widget, with the box `key` selected. A module's path or a variable's name will do as a key."""
         if self._widget is None:
+            from explorer.tables.tabs import tabs
             from explorer.widget.trace import TraceWidget
 
             view, live = self._view, self._live
             self._widget = TraceWidget(
                 view,
-                tables=_viewer_tables(view.graph, live),
+                tables=tabs(view.graph, functools.partial(live.statuses, quick=True) if live else None),
                 statuses=live.changes if live else None,
                 value=live.value_or_current if live else None,
                 measure=statistics.measure,
@@ -318,12 +319,11 @@ class Trace:
         from explorer.render.picture import to_graphviz
         from explorer.render.snapshot import pack, snapshot
         from explorer.tables.sheet import Sheet
+        from explorer.tables.tabs import tabs
 
         path = os.path.expanduser(path)
         view = self._view if source else View(file.without_source(self._graph))
-        tables = (
-            (name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in _viewer_tables(view.graph, None).items()
-        )
+        tables = ((name, Sheet(table(), view).head(_SAVED_ROWS)) for name, table in tabs(view.graph).items())
         if (labels or colour) and path.lower().endswith((".json", ".html")):
             raise ExplorerValueError("labels and colour are for pictures. In the viewer, choose them in the toolbar.")
         if path.lower().endswith(".json"):
@@ -354,23 +354,3 @@ class _PrintedText(str):
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
-
-
-def _viewer_tables(graph: Graph, live: LiveTrace | None) -> dict[str, Callable[[], "pd.DataFrame"]]:
-    """The viewer's tables. The functions must not refer to the Trace, or a shown widget would keep it alive."""
-    from explorer.tables import gradients, memory, trace
-
-    def savings() -> "pd.DataFrame":
-        return gradients.leading(gradients.checkpoint_savings(graph), gradients.WHAT_IS_FREED)
-
-    return {
-        "ops": lambda: trace.ops(graph),
-        "modules": lambda: trace.modules(graph),
-        "parameters": lambda: trace.states(graph, "parameter"),
-        "buffers": lambda: trace.states(graph, "buffer"),
-        "captures": lambda: trace.captures(graph, live.statuses(quick=True) if live else None),
-        "exclusions": lambda: gradients.leading(gradients.exclusions(graph), gradients.WHY_SAVED),
-        **({"checkpoint_savings": savings} if graph.saves else {}),
-        "memory": lambda: memory.plot(graph),
-        "largest_storages": lambda: memory.largest_storages(graph),
-    }

@@ -7,23 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
-from explorer.graph.model import Call, Graph, Op, Record
+from explorer.graph.model import Call, Graph, Op
 
 _Vertex = TypeVar("_Vertex")
 EdgeKind = Literal["data", "alias", "saved"]
 # The name prefixes of the operators whose results hold arbitrary data until they are written.
 UNINITIALISED_OPS = ("aten.empty", "aten.new_empty", "aten.resize_")
 _SHAPE_ONLY = re.compile(r"aten\.(?:(?:empty|zeros|ones|full|rand|randn|randint)_like|new_\w+|sym_\w+)\.")
-
-
-class TensorUse(Record, frozen=True):
-    """One use of a tensor by the operator `target`."""
-
-    source: int | None
-    target: int
-    tensor: int
-    argument: str
-    kind: EdgeKind
 
 
 def sizes(graph: Graph, value: int) -> tuple[int, ...]:
@@ -96,31 +86,6 @@ def copies_behind(graph: Graph, value: int, is_copy: Callable[[Op], bool]) -> It
         is_one_of_several = op.name == "aten.broadcast_tensors.default" and value in op.outputs
         value = op.inputs[op.outputs.index(value) if is_one_of_several else 0]
         yield value
-
-
-def uses(graph: Graph) -> Iterator[TensorUse]:
-    """Every use of a tensor, in running order.
-
-    Reading a tensor after a write through one of its aliases is two uses: one from the writer (`alias`), and one
-    from the operator that first made the tensor (`data`). In backward, a use of a forward tensor is `saved`.
-    """
-    ops, values = graph.ops, graph.values
-    originals: dict[int, int] = {}  # for a version that a write through an alias made, the version before any such
-    for index, value in enumerate(values):
-        if value.previous is not None and written_through_alias(graph, index):
-            originals[index] = originals.get(value.previous, value.previous)
-    for target, op in enumerate(ops):
-        for tensor, argument in zip(op.inputs, op.operands, strict=True):
-            if tensor in originals:
-                yield TensorUse(values[tensor].producer, target, tensor, argument, "alias")
-                tensor = originals[tensor]
-            source = values[tensor].producer
-            saved = (
-                op.forward_op is not None
-                and values[tensor].role != "gradient"
-                and (source is None or ops[source].phase != "backward")
-            )
-            yield TensorUse(source, target, tensor, argument, "saved" if saved else "data")
 
 
 def expression_of(graph: Graph, op: int) -> tuple[int | None, int | None]:

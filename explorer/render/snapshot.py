@@ -23,7 +23,7 @@ from explorer.render.picture import heading
 # A budget bounds time as well as size: repeats compress so well that a huge trace would take seconds to fill it.
 _HUGE = 10_000  # boxes
 _BOXES_OF_HUGE = 1000
-_MOST_DRAWN, _MOST_DESCRIBED, _FEWEST_DESCRIBED = 150_000, 30_000, 10_000  # boxes; up to 100 MB of JSON
+_MOST_DRAWN, _MOST_DESCRIBED = 150_000, 30_000  # boxes; about 130 MB of JSON
 _LEVELS_SHARE = 0.7  # of the budget; being able to open a box matters more than its details
 _BYTES_PER_DIFFERENCE = 300  # of a side's share
 _BATCH = 32  # levels or details between two checks of the size
@@ -69,10 +69,9 @@ def _whole(view: View, overview: Overview, tables: tuple[tuple[str, Table], ...]
 
 
 def _worth_describing(boxes: list[Box], opened: set[str]) -> list[Box]:
-    """Some of too many boxes, of which each is before its children.
+    """The `_MOST_DESCRIBED` of `boxes` that get details. In `boxes`, each box comes before its children.
 
-    Details take most of a file and of the time to save it, and a repeat's middle members have little to add. So these
-    get what the others leave of `_FEWEST_DESCRIBED`, upper levels first.
+    Upper levels come first, and the middle members of repeats last, since they add little to the first and last member.
     """
     ranks: dict[Box, tuple[bool, int]] = {boxes[0]: (False, 0)}  # whether it is in a middle member, and its depth
     for box in boxes:
@@ -81,8 +80,7 @@ def _worth_describing(boxes: list[Box], opened: set[str]) -> list[Box]:
             is_inner = box.kind == "repeat" and 0 < position < len(box.children) - 1
             is_shown = child.key in opened or (box.key in opened and not is_inner)
             ranks[child] = (False, 0) if is_shown else (is_middle or is_inner, depth + 1)
-    distinct = sum(not ranks[box][0] for box in boxes)
-    return sorted(boxes, key=ranks.__getitem__)[: min(max(distinct, _FEWEST_DESCRIBED), _MOST_DESCRIBED)]
+    return sorted(boxes, key=ranks.__getitem__)[:_MOST_DESCRIBED]
 
 
 def contrast(diff: Diff | ValueDiff, *, budget: int | None) -> Contrast:

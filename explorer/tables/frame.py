@@ -1,10 +1,17 @@
 """The one way that rows or columns become a DataFrame."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+
+
+class Column(NamedTuple):
+    """A column's cells, with None for the unknown, and the pandas dtype that they get."""
+
+    dtype: str
+    cells: Sequence[Any]
 
 
 def frame(columns: Mapping[str, str], rows: Iterable[Sequence[Any]], index: str | None = None) -> pd.DataFrame:
@@ -13,13 +20,21 @@ def frame(columns: Mapping[str, str], rows: Iterable[Sequence[Any]], index: str 
     `columns` maps names to `Int64`, `Float64`, `boolean`, `string` or, for tuples, `object`. `index` names the row
     numbers.
     """
-    cells = list(zip(*rows, strict=True)) or [()] * len(columns)
-    series = {name: column(dtype, own) for (name, dtype), own in zip(columns.items(), cells, strict=True)}
-    return pd.DataFrame(series).rename_axis(index)
+    return frame_of(columns_of(columns, rows), index)
 
 
-def column(dtype: str, cells: Sequence[Any]) -> "pd.Series[Any]":
-    """One column, with `<NA>` for each None."""
+def columns_of(dtypes: Mapping[str, str], rows: Iterable[Sequence[Any]]) -> dict[str, Column]:
+    """Rows as columns of these names and dtypes."""
+    cells = list(zip(*rows, strict=True)) or [()] * len(dtypes)
+    return {name: Column(dtype, own) for (name, dtype), own in zip(dtypes.items(), cells, strict=True)}
+
+
+def frame_of(columns: Mapping[str, Column], index: str | None = None) -> pd.DataFrame:
+    """As `frame`, from columns."""
+    return pd.DataFrame({name: _series(*column) for name, column in columns.items()}).rename_axis(index)
+
+
+def _series(dtype: str, cells: Sequence[Any]) -> "pd.Series[Any]":
     missing = cells.count(None)
     if missing == len(cells):  # pandas would convert the missing cells one by one, which is slow.
         return pd.Series(pd.NA, index=range(missing), dtype=dtype)

@@ -10,21 +10,17 @@ from explorer.analysis.exclusions import condition, operands
 from explorer.analysis.findings import findings as all_findings
 from explorer.graph.flow import step_of
 from explorer.graph.model import Graph, Rule
-from explorer.tables.frame import frame
+from explorer.tables.frame import Column, columns_of, frame, frame_of
 from explorer.tables.trace import file_and_line
-
-# The columns that the viewer shows first, so that they need no scrolling.
-WHY_SAVED = ("op_id", "op", "argument", "saved", "nbytes", "reason", "module")
-WHAT_IS_FREED = ("module", "group", "group_peak_change", "group_share_freed", "flops_added", "peak_change")
-
-
-def leading(table: pd.DataFrame, first: tuple[str, ...]) -> pd.DataFrame:
-    """A table with some of its columns moved to the front."""
-    return table[list(dict.fromkeys([*first, *table.columns]))]
 
 
 def exclusions(graph: Graph) -> pd.DataFrame:
     """A row for each operand of each differentiable operator or Function call."""
+    return frame_of(exclusion_columns(graph))
+
+
+def exclusion_columns(graph: Graph, count: int | None = None) -> dict[str, Column]:
+    """The columns of `exclusions`, or their first `count` cells."""
     columns = {
         "op_id": "Int64", "op": "string", "module": "string", "side": "string", "index": "Int64", "argument": "string",
         "tensor": "Int64", "needed": "boolean", "saved": "boolean", "nbytes": "Int64", "reason": "string",
@@ -34,9 +30,9 @@ def exclusions(graph: Graph) -> pd.DataFrame:
             row.op, row.name, graph.calls[graph.ops[row.op].call].module, row.side, row.index, row.argument,
             row.value, row.needed, row.saved, row.nbytes, row.reason,
         )
-        for row in operands(graph)
+        for row in operands(graph)[:count]
     )  # fmt: skip
-    return frame(columns, rows)
+    return columns_of(columns, rows)
 
 
 def checkpoint_savings(graph: Graph) -> pd.DataFrame:

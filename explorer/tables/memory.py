@@ -12,7 +12,7 @@ from explorer.analysis.storage_names import storage_names
 from explorer.graph.flow import module_of
 from explorer.graph.meta import shape_text
 from explorer.graph.model import Graph
-from explorer.tables.frame import column, frame
+from explorer.tables.frame import Column, frame, frame_of
 from explorer.tables.trace import file_and_line
 
 _PLOTTED = 300  # operators
@@ -28,14 +28,14 @@ def memory(graph: Graph, device: object = None) -> pd.DataFrame:
     """A row per operator, with the bytes that are alive once it has run."""
     ops = graph.ops
     columns = {
-        "op": column("string", [op.name for op in ops]),
-        "phase": column("string", [op.phase for op in ops]),
-        "module": column("string", [module_of(graph, index) for index in range(len(ops))]),
+        "op": Column("string", [op.name for op in ops]),
+        "phase": Column("string", [op.phase for op in ops]),
+        "module": Column("string", [module_of(graph, index) for index in range(len(ops))]),
     }
     amounts = _amounts(graph, _spans(graph, device))
     unknown = [None] * len(ops)
-    columns |= {name: column("Int64", cells if graph.memory else unknown) for name, cells in amounts.items()}
-    return pd.DataFrame(columns).rename_axis("id")
+    columns |= {name: Column("Int64", cells if graph.memory else unknown) for name, cells in amounts.items()}
+    return frame_of(columns, index="id")
 
 
 def at_peak(graph: Graph, device: object = None) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from explorer.graph.inventory import StatsRow, TensorRow
 from explorer.graph.model import Record
-from explorer.tables.frame import column, frame
+from explorer.tables.frame import Column, frame, frame_of
 
 _DTYPES: dict[object, str] = {int: "Int64", float: "Float64", bool: "boolean", str: "string"}
 _OMITTED_COLUMNS = {
@@ -32,7 +32,7 @@ def tensor_table(
     `stats` has those of each tensor and of its gradient.
     """
     dtypes = {name: dtype for name, dtype in _columns(TensorRow).items() if name not in _OMITTED_COLUMNS[kind]}
-    found = pd.DataFrame({name: column(dtype, columns[name]) for name, dtype in dtypes.items()})
+    found = frame_of({name: Column(dtype, columns[name]) for name, dtype in dtypes.items()})
     if stats is not None:
         found = found.join(table(StatsRow, (own for own, _ in stats)))
         if kind == "parameter":

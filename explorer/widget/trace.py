@@ -19,7 +19,7 @@ from explorer.graph.view import Stale
 from explorer.render import picture, text
 from explorer.render.export import CHART_TABLES
 from explorer.render.snapshot import pack, snapshot
-from explorer.tables.sheet import Sheet
+from explorer.tables.sheet import LongTable, Sheet
 from explorer.widget import cells, influence
 from explorer.widget.bad_values import first_bad_value
 from explorer.widget.base import Widget
@@ -59,7 +59,7 @@ class TraceWidget(Widget):
         self,
         view: View,
         *,
-        tables: Mapping[str, Callable[[], pd.DataFrame]],
+        tables: Mapping[str, Callable[[], pd.DataFrame | LongTable]],
         statuses: Callable[[], Mapping[Any, Status | Literal["updated"]]] | None = None,
         value: Callable[[int], tuple[torch.Tensor, messages.Provenance]] | None = None,
         measure: Measurer = lambda tensor: None,

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from explorer.graph.errors import ExplorerError
-from explorer.graph.flow import enclosing_calls, uses
+from explorer.graph.flow import enclosing_calls
 from explorer.graph.lint import lint
 from explorer.readers import programs, torchscript
 from explorer.runtime._torch import script
+from explorer.tables.trace import edges
 from tests.cases import jit
 from tests.cases.models import MODELS
 
@@ -152,7 +153,8 @@ def test_a_reader_depends_on_a_write_through_a_view():
 
     graph = programs.read(update)
     lint(graph)
-    assert [(use.source, use.kind) for use in uses(graph) if use.target == 2] == [(1, "alias"), (None, "data")]
+    uses = edges(graph).fillna({"source": -1}).itertuples()
+    assert [(use.source, use.kind) for use in uses if use.target == 2] == [(1, "alias"), (-1, "data")]
 
 
 def test_an_unknown_method_lists_the_known():

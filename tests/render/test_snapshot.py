@@ -59,8 +59,7 @@ def test_a_vast_loop_describes_all_of_its_first_and_last_iterations(monkeypatch)
         for _ in range(50):
             x = x.sin().cos()
 
-    monkeypatch.setattr("explorer.render.snapshot._MOST_DESCRIBED", 40)
-    monkeypatch.setattr("explorer.render.snapshot._FEWEST_DESCRIBED", 20)
+    monkeypatch.setattr("explorer.render.snapshot._MOST_DESCRIBED", 20)
     view = View(forward(spin, torch.ones(1))._graph)
     taken = snapshot(view, budget=None)
     described = {details.node.key for details in taken.details}

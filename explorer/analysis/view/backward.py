@@ -1,102 +1,132 @@
 """What the inspector says that backward keeps for a box, and what it does not need."""
 
 import re
-from collections import defaultdict
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, islice
+from typing import NamedTuple
 
 from explorer.analysis.exclusions import Operand, operands
 from explorer.analysis.memory import Span, saved_spans, state_storages
 from explorer.analysis.saves import held
 from explorer.analysis.storage_names import storage_key, storage_names
-from explorer.graph.meta import meta_text
-from explorer.graph.model import Graph, Record
+from explorer.analysis.view.box import Box
+from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.wording import tensor_text
+from explorer.graph.model import Save
 from explorer.graph.view import TensorInfo
 
+_split_at_arguments = lru_cache(maxsize=1024)(re.compile(r"`(\w+)`").split)
 
-class Use(Record, frozen=True):
-    """A tensor as an operator's gradient sees it. `remark` says why a kept one is left out of the box's figure."""
 
-    op: int
-    value: int
-    remark: str = ""
+class BackwardRows(NamedTuple):
+    """The first rows of three of the inspector's lists, and the full length of each."""
+
+    kept: tuple[TensorInfo, ...] = ()  # at the box's own peak
+    also_kept: tuple[TensorInfo, ...] = ()
+    not_needed: tuple[TensorInfo, ...] = ()  # the operands that no gradient reads
+    lengths: tuple[int, int, int] = (0, 0, 0)
+
+
+_NO_ROWS = BackwardRows()
 
 
 class BackwardLists:
     """Lists each storage once, so that the `kept` ones add up to the box's saved bytes."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._names, self._states = graph, storage_names(graph), state_storages(graph)
-        self._spans: defaultdict[int, list[Span]] = defaultdict(list)  # these three by operator
-        self._saves: defaultdict[int, dict[int, int]] = defaultdict(dict)  # a value, by its storage
-        self._operands: defaultdict[int, list[tuple[int, Operand]]] = defaultdict(list)  # with its storage
-        for span in saved_spans(graph) or ():
-            self._spans[span.op] += [span] * bool(span.nbytes)
+    def __init__(self, tree: Hierarchy) -> None:
+        graph = self._graph = tree.graph
+        self._tree, self._names, self._states = tree, storage_names(graph), state_storages(graph)
+        self._rows: dict[tuple[int, int, str], TensorInfo] = {}
+        self._sites = list(map(str, graph.sites))
+        self._save_of: dict[tuple[int, int], Save] = {}  # by operator and storage
         for save in held(graph).saves:
-            self._saves[save.op].setdefault(storage_key(graph, save.value), save.value)
-        for operand in operands(graph):
-            self._operands[operand.op].append((storage_key(graph, operand.value), operand))
-        self._concerned = {*self._spans, *self._saves, *self._operands}
-        self._infos: dict[Use, TensorInfo] = {}
+            self._save_of.setdefault((save.op, storage_key(graph, save.value)), save)
+        self._saves = tree.by_position(list(self._save_of), [op for op, _ in self._save_of])
+        spans = [span for span in saved_spans(graph) or () if span.nbytes]
+        self._spans = tree.by_position(spans, [span.op for span in spans])
+        self._operands = tree.by_position(operands(graph), [operand.op for operand in operands(graph)])
 
-    def of(self, ops: list[int]) -> tuple[list[Use], list[Use], list[Use]]:
-        """What is kept at these operators' peak, what else they keep, and the operands that no gradient reads."""
+    def of(self, box: Box, most: int) -> BackwardRows:
+        """A box's lists, each cut after `most` rows."""
+        saves, found = self._saves.between(box.index, box.end), self._operands.between(box.index, box.end)
+        if not (saves or found):
+            return _NO_ROWS
+        spans = self._spans.between(box.index, box.end)
+        kept = {span.storage: span.op for span in _at_peak(spans)}
+        also_kept: dict[int, int] = {}
+        for op, storage in saves:
+            if storage not in kept:
+                also_kept.setdefault(storage, op)
+        charged = {span.storage for span in spans}
+        unused = self._unused(box, found, {storage for _, storage in saves})
+        return BackwardRows(
+            tuple([self._saved_row(op, storage) for storage, op in islice(kept.items(), most)]),
+            tuple(
+                [
+                    self._saved_row(op, storage, self._why_uncounted(op, storage, storage in charged))
+                    for storage, op in islice(also_kept.items(), most)
+                ]
+            ),
+            tuple([self._row(operand.op, operand.value) for operand in unused[:most]]),
+            (len(kept), len(also_kept), len(unused)),
+        )
+
+    def _unused(self, box: Box, found: list[Operand], saved: set[int]) -> list[Operand]:
+        """One operand for each storage that the box's gradients neither read nor save."""
+        ops = self._graph.ops
         # Views never need anything, so they are listed only for a box that has no other operators.
-        only_views = all(self._graph.ops[op].view for op in ops)
-        if not (ops := list(filter(self._concerned.__contains__, ops))):
-            return [], [], []
-        spans = [span for op in ops for span in self._spans.get(op, ())]
-        kept = {span.storage: Use(span.op, self._saves[span.op][span.storage]) for span in _at_peak(spans)}
-        charged, also = {span.storage for span in spans}, dict[int, Use]()
-        for op in ops:
-            for storage, value in self._saves[op].items() if op in self._saves else ():
-                if storage not in kept and storage not in also:
-                    also[storage] = Use(op, value, self._remark(op, storage, storage in charged))
-        working = ops if only_views else [op for op in ops if not self._graph.ops[op].view]
-        found = [each for op in working for each in self._operands.get(op, ())]
-        needed = {storage for storage, operand in found if operand.needed is not False}.union(kept, also)
-        unused = {storage: Use(each.op, each.value) for storage, each in found if storage not in needed}
-        return list(kept.values()), list(also.values()), list(unused.values())
+        working = [operand for operand in found if not ops[operand.op].view]
+        if not working and all(ops[op].view for op in self._tree.ops.between(box.index, box.end)):
+            working = found
+        needed = saved.union([operand.storage for operand in working if operand.needed is not False])
+        return list({operand.storage: operand for operand in working if operand.storage not in needed}.values())
 
-    def info(self, use: Use) -> TensorInfo:
-        """A row, with the size of the whole storage, the reason and the line."""
-        if use not in self._infos:
-            graph, value = self._graph, self._graph.values[use.value]
-            name = self._names.of_value(use.value, use.op)
+    def _saved_row(self, op: int, storage: int, remark: str = "") -> TensorInfo:
+        return self._row(op, self._save_of[op, storage].value, remark)
+
+    def _row(self, op: int, tensor: int, remark: str = "") -> TensorInfo:
+        """A tensor as an operator's gradient sees it, with the size of the whole storage, the reason and the line."""
+        if (row := self._rows.get((op, tensor, remark))) is None:
+            graph, value = self._graph, self._graph.values[tensor]
+            name = self._names.of_value(tensor, op)
             nbytes = value.nbytes if value.storage is None else graph.storages[value.storage].nbytes
-            notes = self._reason(use), use.remark, "" if name.site is None else str(graph.sites[name.site])
+            notes = self._reason(op, tensor), remark, "" if name.site is None else self._sites[name.site]
             text, note = name.text.replace("`", ""), " · ".join(filter(None, notes))
-            self._infos[use] = TensorInfo(use.value, text, meta_text(value), value.role, nbytes, value.stats, note=note)
-        return self._infos[use]
+            row = TensorInfo(tensor, text, tensor_text(value), value.role, nbytes, value.stats, note=note)
+            self._rows[op, tensor, remark] = row
+        return row
 
-    def _remark(self, op: int, storage: int, is_charged: bool) -> str:
+    def _why_uncounted(self, op: int, storage: int, is_charged: bool) -> str:
+        """Why a storage that a box keeps is left out of the box's saved bytes."""
         if storage in self._states:
             return "a part of the model"
         if self._graph.ops[op].phase == "recompute":
             return "recomputed"
         return "held at another time" if is_charged else "counted where it was first saved"
 
-    def _reason(self, use: Use) -> str:
+    def _reason(self, op: int, tensor: int) -> str:
         """The operand's reason, with the tensors' names in place of those of the operator's arguments."""
-        storage, op = storage_key(self._graph, use.value), self._graph.ops[use.op]
-        same = [operand for key, operand in self._operands.get(use.op, ()) if key == storage]
-        operand = max(same, key=lambda each: bool(each.saved), default=None)
-        if operand is None or (storage in self._saves.get(use.op, ()) and not operand.saved):  # as by a checkpoint
+        storage, operand = storage_key(self._graph, tensor), None
+        for candidate in self._operands.at(self._tree.of_op[op].index):  # the first that was saved, or else the first
+            if candidate.storage == storage and (operand is None or (candidate.saved and not operand.saved)):
+                operand = candidate
+        if operand is None or (not operand.saved and (op, storage) in self._save_of):  # as by a checkpoint
             return "saved for backward"
-        if operand.call is not None:  # a Function's arguments have the user's names already
+        if operand.call is not None or "`" not in operand.reason:  # a Function's arguments have the user's names
             return operand.reason
-        arguments = dict(zip(op.operands, op.inputs, strict=True))
-
-        def named(word: re.Match[str]) -> str:
-            return self._names.of_value(arguments[word[1]], use.op).text if word[1] in arguments else "a constant"
-
-        return re.sub(r"`(\w+)`", named, operand.reason)
+        given = dict(zip(self._graph.ops[op].operands, self._graph.ops[op].inputs, strict=True))
+        parts = _split_at_arguments(operand.reason).copy()
+        parts[1::2] = [
+            self._names.of_value(given[name], op).text if name in given else "a constant" for name in parts[1::2]
+        ]
+        return "".join(parts)
 
 
 def _at_peak(spans: list[Span]) -> list[Span]:
-    """Those that are held when their sum is highest, largest first."""
+    """The spans that are held when their sum is highest, largest first."""
     if len(spans) < 2:
         return spans
-    changes = sorted(change for span in spans for change in ((span.start, span.nbytes), (span.end, -span.nbytes)))
-    totals = list(accumulate(nbytes for _, nbytes in changes))
+    changes = sorted([change for span in spans for change in ((span.start, span.nbytes), (span.end, -span.nbytes))])
+    totals = list(accumulate([nbytes for _, nbytes in changes]))
     moment = changes[totals.index(max(totals))][0]
-    return sorted((span for span in spans if span.start <= moment < span.end), key=lambda span: -span.nbytes)
+    return sorted([span for span in spans if span.start <= moment < span.end], key=lambda span: -span.nbytes)

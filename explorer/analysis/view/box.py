@@ -25,12 +25,12 @@ class Box(msgspec.Struct, eq=False):
     site: int | None = None
     call: int | None = None
     op: int | None = None  # the one visible operator of a leaf
+    size: int = 0  # visible operators inside
+    structure: int = 0  # a hash that structurally equal boxes share
+    children: "Sequence[Box]" = ()
     reads: tuple[int, ...] = ()  # the tensors that a leaf without an operator takes
     value: int | None = None  # the tensor that an input, an output or a gap stands for
     hidden: tuple[int, ...] = ()  # autograd's own operators, which count here but are not drawn
-    children: "Sequence[Box]" = ()
-    structure: int = 0  # a hash that structurally equal boxes share
-    size: int = 0  # visible operators inside
     content: FoldContent | None = None  # what a fold holds, where later steps treat it specially
     iteration: int | None = None  # which pass of a loop it is, counted from 1
     # Set once the tree is complete. It and its descendants are `Hierarchy.boxes[index:end]`.

@@ -16,32 +16,33 @@ from explorer.analysis.view.box import FOLDS, Box
 from explorer.graph.model import Graph
 
 
-def assign_keys(graph: Graph, boxes: list[Box]) -> dict[str, Box]:
-    """Sets the key of each of `boxes`, where the root is first and each is before its children."""
-    by_key = {"": boxes[0]}
+def assign_keys(graph: Graph, root: Box, modules: list[Box]) -> dict[str, Box]:
+    """Sets the key of every box, and gives the boxes by key. The boxes of `modules` choose their keys first."""
+    by_key = {"": root}
+    folds: list[Box] = []
     uses: dict[str, int] = {}
 
     def claim(box: Box, wanted: str) -> None:
         key = wanted
-        while key in by_key:  # a loop, because the user's own name may end in `#2`
-            uses[wanted] = uses.get(wanted, 1) + 1
-            key = f"{wanted}#{uses[wanted]}"
-        box.key, by_key[key] = key, box
+        while by_key.setdefault(key, box) is not box:  # a loop, because the user's own name may end in `#2`
+            number = uses[wanted] = uses.get(wanted, 1) + 1
+            key = f"{wanted}#{number}"
+        box.key = key
 
-    for box in boxes:
-        if box.kind == "module" and box.call is not None:
-            call = graph.calls[box.call]
-            path = ".".join(filter(None, (call.module or box.label, call.method)))
-            claim(box, path if box.phase == "forward" else f"{path}@{box.phase}")
-    prefixes = [""] * len(boxes)
-    for box in boxes:
-        if box.parent is None:
-            continue
-        prefix = prefixes[box.parent.index]
-        if box.kind not in FOLDS and not box.key:
-            claim(box, prefix + box.label)
-        prefixes[box.index] = prefix if box.kind in FOLDS or box.kind == "statement" else f"{box.key}/"
-    for box in reversed(boxes):
-        if box.kind in FOLDS:
-            claim(box, f"{box.children[0].key}@{box.kind}")
+    def claim_inside(box: Box, prefix: str) -> None:
+        for child in box.children:
+            if child.kind in FOLDS:
+                folds.append(child)
+            elif not child.key:
+                claim(child, prefix + child.label)
+            if child.children:
+                claim_inside(child, prefix if child.kind in FOLDS or child.kind == "statement" else f"{child.key}/")
+
+    for box in modules:
+        call = graph.calls[box.call or 0]
+        path = f"{call.module or box.label}.{call.method}" if call.method else call.module or box.label
+        claim(box, path if box.phase == "forward" else f"{path}@{box.phase}")
+    claim_inside(root, "")
+    for box in reversed(folds):  # inner ones first
+        claim(box, f"{box.children[0].key}@{box.kind}")
     return by_key

@@ -1,10 +1,11 @@
 """A layer's settings, such as a convolution's kernel and stride, as its operators were given them."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from explorer.analysis.view.wording import TIMES, short_op
 from explorer.graph.arguments import Argument, arguments
-from explorer.graph.model import Graph, Op
+from explorer.graph.model import Graph, Op, Shape
 
 # The arguments worth showing, each with its word and the value that goes without saying.
 _WINDOW = {"kernel_size": ("kernel", None), "stride": ("stride", 1), "padding": ("padding", 0)}
@@ -13,12 +14,23 @@ _WINDOW |= {"dilation": ("dilation", 1), "groups": ("groups", 1)}
 
 def layer_settings(graph: Graph, ops: Iterable[int]) -> str:
     """The settings of the first of a layer's operators that has any, as in `3 → 64, kernel 3, padding 1`."""
-    return next((text for op in ops if (text := ", ".join(_settings(graph, graph.ops[op])))), "")
+    for index in ops:
+        op = graph.ops[index]
+        shapes = tuple([graph.values[tensor].shape or () for tensor in op.inputs])
+        if text := _settings_text(op.name, op.attributes, op.operands, shapes):
+            return text
+    return ""
 
 
-def _settings(graph: Graph, op: Op) -> Iterator[str]:
-    name, given = short_op(op.name), arguments(op)
-    shapes = {operand: graph.values[at].shape or () for operand, at in zip(op.operands, op.inputs, strict=True)}
+@lru_cache(maxsize=4096)
+def _settings_text(
+    name: str, attributes: tuple[tuple[str, str], ...], operands: tuple[str, ...], shapes: tuple[Shape, ...]
+) -> str:
+    given = arguments(Op(name, 0, attributes=attributes))
+    return ", ".join(_settings(short_op(name), given, dict(zip(operands, shapes, strict=True))))
+
+
+def _settings(name: str, given: dict[str, Argument], shapes: dict[str, Shape]) -> Iterator[str]:
     weight = shapes.get("weight") or shapes.get("mat2", ())[::-1]
     if "conv" in name and len(weight) > 2:
         groups = given.get("groups", 1)

@@ -1,10 +1,12 @@
 """What a box shows of itself: its totals, its result, and whether a gradient passes through it."""
 
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
 from typing import Any, Literal
 
-from explorer.analysis.measures import MEASURES
+import numpy as np
+
+from explorer.analysis.arrays import NO_ID, Groups, Mask, arrays_of, running_counts, where
+from explorer.analysis.measures import MEASURES, unknown_total
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.layer_settings import layer_settings
@@ -20,24 +22,22 @@ class NodeBuilder:
     """Makes the `Node` of any box."""
 
     def __init__(self, tree: Hierarchy, severities: Mapping[Box, Severity]) -> None:
-        graph = tree.graph
+        graph, arrays = tree.graph, arrays_of(tree.graph)
         self._tree, self._severities = tree, severities
-        positions, size = [box.index for box in tree.of_op], len(tree.boxes)
-
-        def running_count(ops: Iterable[int]) -> list[int]:
-            counts = [0] * size
-            for op in ops:
-                counts[positions[op]] += 1
-            return [0, *accumulate(counts)]
-
+        positions, size = tree.op_positions, len(tree.boxes)
         totals = [(measure.name, measure.total.over(graph, positions, size)) for measure in MEASURES]
+        totals = [(name, total) for name, total in totals if total is not unknown_total]
         self._field_totals = [(name, total) for name, total in totals if name in Node.__struct_fields__]
         self._other_totals = [(name, total) for name, total in totals if name not in Node.__struct_fields__]
-        requiring = {index for index, value in enumerate(graph.values) if value.stop_gradient is False}
-        self._reached = _reached_by_gradients(graph, requiring)
-        self._ops = running_count(range(len(graph.ops)))
-        self._with_gradient = running_count(_ops_with_gradient(graph, self._reached))
-        self._requiring_grad = running_count(_ops_requiring_grad(graph, requiring))
+        self._reached = _reached_by_gradients(graph)
+        is_reached = np.zeros(len(graph.values), bool)
+        is_reached[list(self._reached)] = True
+        with_gradient = (arrays.phase == "backward") | ((arrays.phase != "optimizer") & arrays.returning(is_reached))
+        is_users = (arrays.phase == "forward") & (arrays.grad_mode != "function") & ~arrays.internal
+        # For each position, how many operators of a kind lie in earlier boxes.
+        self._ops = running_counts(positions, size)
+        self._with_gradient = running_counts(positions[with_gradient], size)
+        self._requiring_grad = running_counts(positions[is_users & arrays.reading(arrays.requires_grad)], size)
         self._speed = SpeedFields(tree) if graph.timing or graph.compilation else None
         self.states = StateIndex(tree)
 
@@ -94,7 +94,7 @@ class NodeBuilder:
     def _settings(self, box: Box) -> str:
         if box.kind not in ("module", "call") or box.phase != "forward" or not box.is_primitive:
             return ""
-        return layer_settings(self._tree.graph, (part.op for part in self._tree.inside(box) if part.op is not None))
+        return layer_settings(self._tree.graph, self._tree.ops.between(box.index, box.end))
 
     def _gradient(self, box: Box, result: Value) -> Literal["flows", "cut", "none"]:
         if self._with_gradient[box.end] > self._with_gradient[box.index] or box.value in self._reached:
@@ -109,24 +109,24 @@ class StateIndex:
     def __init__(self, tree: Hierarchy) -> None:
         graph = self._graph = tree.graph
         self._under = under_each_module(((s.name, *s.tied_to), at, at) for at, s in enumerate(graph.states))
-        state_of = {tensor: index for index, state in enumerate(graph.states) for tensor in state.values}
         self._counts: dict[tuple[int, ...], tuple[int, int]] = {}
-        self._used: list[int] = []
-        self._starts, used = [0], set(state_of)
-        for box in tree.boxes:
-            if box.op is not None and not used.isdisjoint(graph.ops[box.op].inputs):
-                self._used += [state_of[tensor] for tensor in graph.ops[box.op].inputs if tensor in state_of]
-            self._starts.append(len(self._used))
+        state_of = np.full(len(graph.values), NO_ID)
+        for index, state in enumerate(graph.states):
+            state_of[list(state.values)] = index
+        ops, inputs = arrays_of(graph).inputs
+        is_state = (state_of[inputs] != NO_ID) & tree.is_drawn[ops]
+        self._used: Groups[int] = Groups(len(tree.boxes), tree.op_positions[ops[is_state]], state_of[inputs[is_state]])
 
     def of(self, box: Box) -> Iterable[int]:
         """All that a module owns, whether used or not; for any other box, those that it used."""
         if box.kind == "root":
             return range(len(self._graph.states))
-        call = self._graph.calls[box.call or 0]
-        path = call.module if box.kind == "module" and call.method is None else None
-        if path and path in self._under:
-            return self._under[path].values()
-        return dict.fromkeys(self._used[self._starts[box.index] : self._starts[box.end]])
+        if box.kind == "module":
+            call = self._graph.calls[box.call or 0]
+            if call.module and call.method is None and call.module in self._under:
+                return self._under[call.module].values()
+        used = self._used.between(box.index, box.end)
+        return dict.fromkeys(used) if len(used) > 1 else used
 
     def count(self, box: Box) -> tuple[int, int]:
         """The number of elements in a box's parameters, and in those of them that are frozen."""
@@ -138,31 +138,21 @@ class StateIndex:
         return self._counts[indices]
 
 
-def _reached_by_gradients(graph: Graph, requiring: set[int]) -> set[int]:
-    """Of the tensors `requiring` a gradient, those that got one. If no backward ran, all of them."""
-    backward = [op for op in graph.ops if op.phase == "backward"]
-    if not backward:
+def _reached_by_gradients(graph: Graph) -> set[int]:
+    """The tensors that got a gradient. If no backward ran, all those that require one."""
+    arrays = arrays_of(graph)
+    requiring, is_backward = set(where(arrays.requires_grad)), arrays.phase == "backward"
+    if not is_backward.any():
         return requiring
     # Some gradients, such as that of `+`, need no operator, so walk back from the outputs whose gradients did run one.
-    reached = {tensor for op in backward if op.forward_op is None and op.node is None for tensor in op.inputs}
-    reached.update(
-        tensor for op in backward if op.forward_op is not None for tensor in graph.ops[op.forward_op].outputs
-    )
-    for op in reversed(graph.ops):
-        if op.phase != "backward" and not reached.isdisjoint(op.outputs):
-            through = op.grad_mode == "function" or op.internal
-            reached.update(op.inputs if through else requiring.intersection(op.inputs) if op.grad_mode == "on" else ())
+    is_differentiated = np.isin(arrays.outputs.ops, arrays.forward_op[is_backward])
+    reached = set(arrays.outputs.values[is_differentiated].tolist())
+    for index in where(is_backward & (arrays.forward_op == NO_ID)):
+        if graph.ops[index].node is None:  # it makes the first gradient, from the loss
+            reached.update(graph.ops[index].inputs)
+    passes_all: Mask = (arrays.grad_mode == "function") | arrays.internal
+    for index in reversed(where(~is_backward & (passes_all | (arrays.grad_mode == "on")))):
+        op = graph.ops[index]
+        if not reached.isdisjoint(op.outputs):
+            reached.update(op.inputs if passes_all[index] else requiring.intersection(op.inputs))
     return reached & requiring
-
-
-def _ops_with_gradient(graph: Graph, reached: set[int]) -> Iterable[int]:
-    for index, op in enumerate(graph.ops):
-        if op.phase == "backward" or (op.phase != "optimizer" and not reached.isdisjoint(op.outputs)):
-            yield index
-
-
-def _ops_requiring_grad(graph: Graph, requiring: set[int]) -> Iterable[int]:
-    for index, op in enumerate(graph.ops):
-        counts = op.phase == "forward" and op.grad_mode != "function" and not op.internal
-        if counts and not requiring.isdisjoint(op.inputs):
-            yield index

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from explorer.analysis.arrays import arrays_of
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.wiring import user_level
@@ -24,7 +25,7 @@ def main_view(tree: Hierarchy, start: Box, node: Callable[[Box], Node]) -> tuple
     opened: list[Box] = []
     block: Box | None = None
     box, shown = start, len(start.children)
-    trains = any(op.phase == "backward" for op in tree.graph.ops)
+    trains = bool((arrays_of(tree.graph).phase == "backward").any())
     while (inner := _main_child(tree, box, node, trains)) is not None:
         # An open repeat shows one member, so it is only worth opening together with that member.
         path = [inner]

@@ -16,8 +16,8 @@ def spread(
     """An amount by key, from amounts by operator id or by module path. What is not finite counts as unknown."""
     known = {name: float(amount) for name, amount in amounts.items() if math.isfinite(amount)}
     ids = range(len(tree.graph.ops))
-    if by_op := [(int(name), known[name]) for name in known if isinstance(name, Integral) and int(name) in ids]:
-        totals = RangeSums(len(tree.boxes), ((tree.of_op[op].index, amount) for op, amount in by_op))
+    if by_op := {int(name): known[name] for name in known if isinstance(name, Integral) and int(name) in ids}:
+        totals = RangeSums(len(tree.boxes), tree.op_positions[list(by_op)], list(by_op.values()))
         return {box.key: total for box in tree.boxes if (total := totals.total(box.index, box.end)) is not None}
     by_module = {name: amount for name, amount in known.items() if isinstance(name, str) and name in modules}
     if known and not by_module:

@@ -1,10 +1,12 @@
 """Folds work that moves no real data: chains of views, and the building of masks and indices."""
 
-from collections.abc import Iterator
 from functools import reduce
 from itertools import groupby
 from operator import or_
 
+import numpy as np
+
+from explorer.analysis.arrays import NO_ID, Groups, Ids, Mask, arrays_of, where
 from explorer.analysis.view.box import FOLDS, Box, enclose
 from explorer.analysis.view.folding import split_into_ranges
 from explorer.analysis.view.wording import clip, plural, short_op
@@ -14,7 +16,7 @@ FEW = 6  # up to this many siblings are shown without folding
 _INDEX_DTYPES = frozenset({"bool", "int32", "int64"})
 _RANDOM = ("rand", "normal", "uniform", "bernoulli", "exponential")
 
-# What an operator flags, as flags. A call has the flags of all its operators.
+# What an operator does, as bit flags. A call has the flags of all its operators.
 _CARRIES_DATA, _COMPUTES, _TOUCHES_INDICES = 1, 2, 4
 _REAL_WORK = _CARRIES_DATA | _COMPUTES
 
@@ -24,10 +26,11 @@ class Plumbing:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._of_op = list(_op_flags(graph))
-        self._of_call = [0 if call.kind == "call" or call.method else _REAL_WORK for call in graph.calls]
-        for op, flags in zip(graph.ops, self._of_op, strict=True):
-            self._of_call[op.call] |= 0 if op.internal else flags
+        arrays, of_op = arrays_of(graph), _op_flags(graph)
+        of_call = np.array([0 if call.kind == "call" or call.method else _REAL_WORK for call in graph.calls])
+        np.bitwise_or.at(of_call, arrays.call[~arrays.internal], of_op[~arrays.internal])
+        self._of_op: list[int] = of_op.tolist()
+        self._of_call: list[int] = of_call.tolist()
         for index in range(len(graph.calls) - 1, 0, -1):
             self._of_call[graph.calls[index].parent or 0] |= self._of_call[index]
 
@@ -69,30 +72,39 @@ class Plumbing:
         return Op("", 0) if box.op is None else self._graph.ops[box.op]
 
 
-def _op_flags(graph: Graph) -> Iterator[int]:
-    """Data is what descends from a floating-point input, a parameter or a random draw, until it becomes an index."""
-    indices = {tensor for tensor, value in enumerate(graph.values) if _is_index(value)}
-    data = {tensor for tensor, value in enumerate(graph.values) if _is_data_itself(value)} - indices
-    rewritten: dict[int | None, list[int]] = {}  # a write also makes new versions of its target's aliases
-    for tensor, value in enumerate(graph.values):
-        if value.previous is not None:
-            rewritten.setdefault(value.producer, []).append(tensor)
-    names = {name: short_op(name) for name in {op.name for op in graph.ops}}
-    for index, op in enumerate(graph.ops):
-        name = names[op.name]
-        flags = 0 if _only_reshapes(op, name) else _COMPUTES
-        is_update = op.phase in ("backward", "optimizer")
-        if is_update or not (data.isdisjoint(op.inputs) and data.isdisjoint(op.outputs)) or name.startswith(_RANDOM):
-            for tensor in (*op.outputs, *rewritten[index]) if index in rewritten else op.outputs:
-                if tensor not in indices:
-                    data.add(tensor)
-            flags |= _CARRIES_DATA
-        elif not (indices.isdisjoint(op.inputs) and indices.isdisjoint(op.outputs)):
-            flags |= _TOUCHES_INDICES
-        yield flags
+def _op_flags(graph: Graph) -> Ids:
+    """The flags of each operator."""
+    arrays = arrays_of(graph)
+    is_index = np.array([_is_index(value) for value in graph.values], bool)
+    flags = np.where([_only_reshapes(op) for op in graph.ops], 0, _COMPUTES)
+    carries_data = _carrying_data(graph, is_index)
+    flags[carries_data] |= _CARRIES_DATA
+    flags[~carries_data & (arrays.reading(is_index) | arrays.returning(is_index))] |= _TOUCHES_INDICES
+    return flags
 
 
-def _only_reshapes(op: Op, name: str) -> bool:
+def _carrying_data(graph: Graph, is_index: Mask) -> Mask:
+    """Whether each operator reads or makes data, as all those of backward and of an optimizer do.
+
+    Data is what descends from a floating-point input, a parameter or a random draw, until it becomes an index.
+    """
+    arrays = arrays_of(graph)
+    is_fixed = (arrays.role == "buffer") | (arrays.role == "constant") | (arrays.role == "python")
+    is_data = (((arrays.producer == NO_ID) & ~is_fixed) | arrays.requires_grad) & ~is_index
+    carries: Mask = (arrays.phase == "backward") | (arrays.phase == "optimizer") | arrays.returning(is_data)
+    data = set(where(is_data | (arrays.made_by(carries) & ~is_index)))
+    candidates = np.flatnonzero((arrays.producer != NO_ID) & ~is_index)
+    made: Groups[int] = Groups(len(graph.ops), arrays.producer[candidates], candidates)
+    for index in where(~carries):
+        op = graph.ops[index]
+        if not data.isdisjoint(op.inputs) or short_op(op.name).startswith(_RANDOM):
+            carries[index] = True
+            data.update(made.at(index))
+    return carries
+
+
+def _only_reshapes(op: Op) -> bool:
+    name = short_op(op.name)
     if name == "clone":  # `reshape` and `contiguous` copy by calling clone with a memory format
         return any("contiguous" in text for _, text in op.attributes)
     return (op.view and name != "detach") or name in ("_unsafe_view", "contiguous")
@@ -109,10 +121,7 @@ def _view_chain(chain: list[Box]) -> Box:
 
 
 def _is_index(value: Value) -> bool:
-    is_tensor = value.dtype is not None or value.type is None or "Tensor" in value.type
-    return value.dtype in _INDEX_DTYPES or not is_tensor
-
-
-def _is_data_itself(value: Value) -> bool:
-    from_outside = value.producer is None and value.role not in ("buffer", "constant", "python")
-    return from_outside or value.stop_gradient is False
+    """Whether it is a mask, a tensor of integers, or no tensor at all."""
+    if value.dtype is not None:
+        return value.dtype in _INDEX_DTYPES
+    return value.type is not None and "Tensor" not in value.type

@@ -1,6 +1,7 @@
 """Finds boxes by name, operator, shape or dtype. The viewer's search.ts does the same for the boxes that it holds."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from heapq import merge
 from itertools import islice
@@ -8,11 +9,13 @@ from itertools import islice
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.details import Inspector
 from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.wording import tensor_text
 from explorer.graph.errors import ExplorerValueError
-from explorer.graph.meta import meta_text
 from explorer.graph.view import SearchTable
 
 MAX_HITS = 200
+
+_Entry = tuple[str, str]  # the text of a box, and the path of the module that it is or lies in
 
 
 class SearchIndex:
@@ -20,23 +23,18 @@ class SearchIndex:
 
     def __init__(self, tree: Hierarchy, inspector: Inspector) -> None:
         graph, self._boxes = tree.graph, tree.boxes
-        metas = [hash((v.shape, v.dtype, v.device, v.stop_gradient, v.type, v.layout)) for v in graph.values]
         variables = {tensor: name for name, tensor in reversed(graph.variables)}
-        for tensor in variables:
-            metas[tensor] = tensor
-        alike: dict[tuple[object, ...], list[int]] = {}
-        self._entries: list[tuple[str, str, list[int]]] = []  # a text, the path of the module around, and the boxes
+        self._boxes_with: defaultdict[_Entry, list[int]] = defaultdict(list)  # their positions
         for box in tree.boxes[1:]:
             module, is_module = tree.module_of(box) or "", box.kind == "module"
-            names = box.label, box.caption, module * is_module, "" if box.op is None else graph.ops[box.op].name
-            states = _own_states(box, module, inspector) if is_module else ()
-            tensors = inspector.listed_outputs(box) if is_module or not box.children else ()
-            traits = (module, *names, *states, *map(metas.__getitem__, tensors))
-            if (indices := alike.get(traits)) is None:
-                indices = alike[traits] = []
-                results = (text for at in tensors for text in (variables.get(at), meta_text(graph.values[at])))
-                self._entries.append(("\n".join(filter(None, (*names, *states, *results))), module, indices))
-            indices.append(box.index)
+            texts = [box.label, box.caption, module if is_module else ""]
+            if box.op is not None:
+                texts.append(graph.ops[box.op].name)
+            if is_module:
+                texts += _own_states(box, module, inspector)
+            for tensor in inspector.listed_outputs(box) if is_module or not box.children else ():
+                texts += variables.get(tensor, ""), tensor_text(graph.values[tensor])
+            self._boxes_with["\n".join(filter(None, texts)), module].append(box.index)
 
     def find(self, query: str) -> list[Box]:
         """The first boxes, in running order, that have all the words of `query` or that match a `/regex/`.
@@ -46,7 +44,7 @@ class SearchIndex:
         if not query.strip():
             return []
         matches = _matcher(query.strip())
-        found = merge(*(indices for text, module, indices in self._entries if matches(text, module)))
+        found = merge(*(positions for entry, positions in self._boxes_with.items() if matches(*entry)))
         return [self._boxes[index] for index in islice(found, MAX_HITS)]
 
     def table(self, opened: Container[str]) -> SearchTable:
@@ -61,7 +59,7 @@ class SearchIndex:
                 boxes.append(box)
                 parents.append(parent := positions[box.parent.index])
                 iterations.append(box.iteration or (iterations[parent] if parent >= 0 else 0))
-        entries = {index: entry for entry in self._entries for index in entry[2]}
+        entries = {index: entry for entry, indices in self._boxes_with.items() for index in indices}
         strings: dict[str, int] = {}
 
         def column(texts: Iterable[str]) -> tuple[int, ...]:

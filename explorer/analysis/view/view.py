@@ -106,7 +106,7 @@ class View:
     def key_of_value(self, value: int) -> str | None:
         """The key of the box that made a tensor or, failing that, of the first that used it."""
         box = self._wiring.makers[value]
-        if box is None and (readers := self._wiring.readers.get(value)):
+        if box is None and (readers := self._wiring.readers.at(value)):
             box = readers[0].target
         return None if box is None else box.key
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import takewhile
 
-from explorer.graph.model import Graph
+from explorer.graph.meta import meta_text
+from explorer.graph.model import Graph, Shape, Value
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _LONG_PATH = 3
@@ -54,3 +55,22 @@ def short_op(name: str) -> str:
     """
     parts = name.replace("::", ".").split(".")
     return parts[1] if len(parts) > 1 else name
+
+
+def tensor_text(value: Value) -> str:
+    """`meta_text`, worked out once for all the tensors that share it."""
+    kind = value.layout, value.type, value.placement
+    return _tensor_text(value.shape, value.dtype, value.stop_gradient, value.device, *kind)
+
+
+@lru_cache(maxsize=4096)
+def _tensor_text(
+    shape: Shape | None,
+    dtype: str | None,
+    stop_gradient: bool | None,
+    device: str | None,
+    layout: str,
+    subclass: str | None,
+    placement: str | None,
+) -> str:
+    return meta_text(Value(shape, dtype, stop_gradient, device, layout=layout, type=subclass, placement=placement))

@@ -10,10 +10,10 @@ import explorer
 from explorer.analysis.memory import saved_memory
 from explorer.analysis.storage_names import storage_key
 from explorer.analysis.view import View
-from explorer.graph.flow import uses
 from explorer.render.picture import to_graphviz
 from explorer.render.snapshot import snapshot
 from explorer.render.text import summary
+from explorer.tables.trace import edges
 from tests.analysis.view.samples import Stack, real_step
 from tests.cases import jit
 from tests.cases.models import MODELS, llama
@@ -86,8 +86,8 @@ def check_uses(view, levels, details):
     """Each use of one operator's result by another is an edge in the level where their boxes part."""
     ops, unseen = view.graph.ops, {gap.value for gap in view.graph.gaps}
     joined = {(edge.source, edge.target) for level in levels.values() for edge in level.edges}
-    for use in uses(view.graph):
-        if use.source is None or ops[use.source].internal or ops[use.target].internal or use.tensor in unseen:
+    for use in edges(view.graph).dropna().itertuples():
+        if ops[use.source].internal or ops[use.target].internal or use.tensor in unseen:
             continue
         keys = view.key_of_op(use.source), view.key_of_op(use.target)
         paths = [[*(link.key for link in details[key].path), key] for key in keys]
