@@ -38,6 +38,8 @@ def missing_steps(log: RecordingLog, graph: Graph) -> Iterator[Report]:
         held = _steps(range(wanted.start, loop.count + 1))
     missing = _steps(range(max(wanted.start, loop.count + 1), wanted.stop)).capitalize()
     counted = _COUNTED[loop.kind].format(_count(loop.count, "time"))
+    if loop.kind == "call" and log.compiled is not None and log.compiled.graph_count:
+        counted += " from uncompiled code (with --compile, calls inside compiled code cannot be counted)"
     yield Report(f"{missing} never came: {counted}. The trace holds {held if graph.ops else 'nothing'}.")
 
 

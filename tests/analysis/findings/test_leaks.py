@@ -10,6 +10,7 @@ import explorer
 from tests import sweeps
 from tests.cases.leaks import INTENDED, LEAKS
 from tests.cases.outcomes import outcome
+from tests.cases.repairs import Net
 
 KINDS = {expected.split("/")[0] for expected, _ in LEAKS.values()}
 # The first program of each cause always runs, and the others are a sweep.
@@ -69,6 +70,12 @@ def test_a_leak_that_made_data_hides_is_not_listed_as_passed(name):
     expected, build = LEAKS[name]
     assert expected.split("/")[0] not in passed(traced(lambda: lambda: build(True)()))
     assert {"ignored_input", "label_leak"} <= passed(traced(lambda: lambda: build(False)()))
+
+
+def test_a_model_that_ignores_both_its_input_and_its_labels_does_not_pass():
+    model = Net(lambda m, x, y: m.head(m.head.bias.expand(len(x), 3)), head=torch.nn.Linear(3, 3))
+    x, y = torch.randn(6, 4), torch.arange(6) % 3
+    assert "ignored_input" not in passed(traced(lambda: lambda: F.cross_entropy(model(x, y), y).backward()))
 
 
 LABELS = {

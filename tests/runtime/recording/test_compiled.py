@@ -129,6 +129,14 @@ def test_it_says_so_when_recompilations_in_other_steps_were_not_looked_for(step,
     assert bool(messages(trace, "recompiles_unchecked")) == (times != "2 times")
 
 
+def test_it_says_that_calls_inside_a_graph_are_not_counted_as_steps():
+    model = nn.Linear(4, 1)
+    compiled = torch.compile(lambda x: model(x), backend="eager")
+    with explorer.trace(compile=True, step=2) as trace:
+        compiled(torch.ones(4)), compiled(torch.ones(4))
+    assert "calls inside compiled code cannot be counted" in messages(trace, "step_not_reached")[0]
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_the_users_backend_compiles_as_if_there_had_been_no_trace(is_warm):
     def history(is_traced):

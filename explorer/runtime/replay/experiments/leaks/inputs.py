@@ -33,11 +33,11 @@ def unused_input(trials: Trials) -> Iterator[Observation]:
     is_undecided = False
     for call, op in last_ops.items():
         given = () if call is None else graph.calls[call].inputs
-        if not given or target in given or all(flow.origin(value) != "weight" for value in graph.ops[op].inputs):
+        if not given or all(flow.origin(value) != "weight" for value in graph.ops[op].inputs):
             continue
         is_undecided = True
         data = [value for value in given if value is None or flow.origin(value) in ("data", "learned")]
-        if data and flow.origin(target) == "data":
+        if data and flow.origin(target) == "data" and target not in data:
             if trials.values.isdisjoint(flow.random) and flow.origin(trials.scored.prediction) == "weight":
                 yield Observation("ignored_input.unused", op, tuple(value for value in data[:1] if value is not None))
                 return
