@@ -8,7 +8,7 @@ from tests import forkserver, sweeps
 
 # These start first, so that the workers end on short files and finish together. A folder's files stay side by side,
 # because they share a browser and a server.
-LONGEST_FIRST = ("tests/browser/", "tests/test_notebooks.py", "test_sweep.py", "tests/test_docs.py")
+LONGEST_FIRST = ("tests/browser/", "tests/test_notebooks.py", "test_stand_in.py", "test_sweep.py", "tests/test_docs.py")
 
 
 def pytest_configure():
@@ -25,6 +25,13 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeze_earlier_objects():
+    """Spares this file's garbage collections what earlier files left: imports that came late, and torch's caches."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -7,6 +7,7 @@ streams, and the client passes signals to it and ends with its status. Each proc
 A test of what an import does, or of a process's memory, needs `sys.executable` instead.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -19,8 +20,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 
-LIBRARIES = ["torch", "torch._dynamo", "pandas", "IPython", "ipykernel.ipkernel"]
+LIBRARIES = ["torch", "torch._dynamo", "pandas", "IPython", "ipykernel.ipkernel", "sklearn.datasets"]
 
 
 @contextlib.contextmanager
@@ -64,7 +66,8 @@ def serve():
     parent = os.getppid()
     gc.disable()
     for name in LIBRARIES:
-        importlib.import_module(name)
+        with contextlib.suppress(ModuleNotFoundError):  # `make oldest` installs fewer of them
+            importlib.import_module(name)
     gc.freeze()  # a collection would otherwise copy every page of the server's memory
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
@@ -136,8 +139,28 @@ def run_as_python(arguments):
             runpy.run_path(script, run_name="__main__")
 
 
+def run_and_exit(arguments):
+    """Ends as Python does, but does not free every object first, which takes most of a second with torch imported."""
+    status = 0
+    try:
+        run_as_python(arguments)
+    except SystemExit as exit_:
+        status = exit_.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        run_as_python(serve())
+        run_and_exit(serve())
     else:
         run_client(sys.argv[1], sys.argv[2:])

@@ -1,5 +1,6 @@
 """The magics, in a real IPython shell."""
 
+import atexit
 import sys
 
 import pytest
@@ -49,6 +50,7 @@ def notebook(monkeypatch):
     notebook.ok(SETUP)
     yield notebook
     InteractiveShell.clear_instance()
+    atexit.unregister(shell.atexit_operations)  # or each shell would run a full garbage collection at exit
 
 
 def test_the_cell_runs_once_as_ipython_would_run_it(notebook):

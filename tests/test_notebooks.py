@@ -10,11 +10,12 @@ from nbclient import NotebookClient
 from explorer.widget.base import MIME_TYPE
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
-# On Linux, ru_maxrss would also count the test process that the kernel was forked from.
+# On Linux, ru_maxrss would also count the test process that the kernel was forked from. The limit is 1.5 GB,
+# less 0.2 GB for the pages of libraries that a warm kernel inherits and that are not counted until it reads them.
 FITS_BINDER = """
 import pathlib, re
 if (status := pathlib.Path("/proc/self/status")).exists():
-    assert int(re.search(r"VmHWM:\\s*(\\d+) kB", status.read_text())[1]) < 1_500_000
+    assert int(re.search(r"VmHWM:\\s*(\\d+) kB", status.read_text())[1]) < 1_300_000
 """
 
 CLAIMS = {
@@ -107,12 +108,14 @@ VIEWERS = {
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_its_claims_hold(path, tmp_path, monkeypatch):
+def test_a_notebook_runs_and_its_claims_hold(path, tmp_path, monkeypatch, warm_kernels):
     notebook = nbformat.read(path, 4)
     assert not any(cell.get("outputs") for cell in notebook.cells), "Clear the outputs before committing."
     notebook.cells.append(nbformat.v4.new_code_cell(FITS_BINDER + textwrap.dedent(CLAIMS[path.stem])))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    if path.stem != "tour":  # the tour gets the kernel that a user gets, with nothing imported yet
+        monkeypatch.setenv("JUPYTER_PATH", str(warm_kernels))
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

@@ -1,5 +1,4 @@
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -141,7 +140,7 @@ def test_onnx_agrees_with_onnxruntime_and_changes_nothing(tmp_path, prepare):
     np.testing.assert_allclose(found, model.eval().run("forward", x).detach(), atol=1e-5)
 
 
-def test_an_archive_opens_without_the_classes_that_made_it(tmp_path):
+def test_an_archive_opens_without_the_classes_that_made_it(tmp_path, warm_python):
     (tmp_path / "make.py").write_text("""
 import enum, torch
 from torch.jit._script import script
@@ -155,7 +154,7 @@ class Painter(torch.nn.Module):
         return self.layer(x) * self.colour.value
 script(Painter()).save("painter.pt")
 """)
-    subprocess.run([sys.executable, "-W", "ignore", "make.py"], cwd=tmp_path, check=True)
+    subprocess.run([*warm_python, "make.py"], cwd=tmp_path, check=True)
     model = Model.load(tmp_path / "painter.pt", trust=True)
     assert "Colour" in model.attributes().set_index("name").type["colour"]
     assert model.graph().parameters().uses.tolist() == [1, 1]

@@ -39,12 +39,13 @@ def test_an_interrupt_at_any_call_or_return(options):
     stepper = torch.optim.SGD(model.parameters())
 
     def run(at):
-        """The places that were reached. Python runs signal handlers as functions start and as calls end."""
-        places = {}
+        """Whether each place was reached. Python runs signal handlers as functions start and as calls end."""
+        places = {} if at is None else {at: False}
 
         def interrupt(frame, event, argument):
-            if event in ("call", "c_return"):
-                places[place := (frame.f_code, frame.f_lasti, frame.f_back.f_lasti)] = None
+            # A run that looks for one place notes few others, since the recorder searches `places` for tensors.
+            if event in ("call", "c_return") and (at is None or frame.f_code is at[0]):
+                places[place := (frame.f_code, frame.f_lasti, frame.f_back.f_lasti)] = True
                 if place == at:
                     raise KeyboardInterrupt
 
@@ -64,9 +65,9 @@ def test_an_interrupt_at_any_call_or_return(options):
     run(None)
     before, interrupted = installed(), 0
     for at in run(None):
-        interrupted += at in run(at)
+        interrupted += run(at)[at]
         assert installed() == before, at
-    run(None)
+    run((None, 0, 0))  # no place, so this run is left alone
     assert interrupted > 300 and len(check().ops())
 
 
