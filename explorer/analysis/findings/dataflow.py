@@ -125,6 +125,16 @@ class Dataflow:
         """Whether an installed package other than torch ran an operator."""
         return self.graph.ops[op].site != self.graph.ops[op].user_site
 
+    def calling_site(self, model: Call, op: int) -> int | None:
+        """The line that called a model or, if a library called it, the user's line that ran the operator."""
+        is_users = model.site is not None and self.graph.sites[model.site].file in self._user_files
+        return model.site if is_users else flow.user_site(self.graph, op)
+
+    @functools.cached_property
+    def _user_files(self) -> set[str]:
+        sites = {op.user_site for op in self.graph.ops}
+        return {self.graph.sites[site].file for site in sites if site is not None}
+
     # One tensor
 
     def sizes(self, value: int) -> tuple[int, ...]:
@@ -287,6 +297,6 @@ class Dataflow:
         # A write through a view keeps the rest of the old tensor, so the writer counts as a user of the old version.
         for writer, aliases in self.aliases.items():
             if ops[writer].phase == "forward" and flow.reads_data(ops[writer].name):
-                for previous in tensors(self.graph.values[alias].previous for alias in aliases):
-                    found[previous].append(writer)
+                for alias in aliases:
+                    found[self.graph.values[alias].previous or 0].append(writer)
         return found

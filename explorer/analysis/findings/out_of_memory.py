@@ -17,7 +17,7 @@ _WORTHWHILE = 0.02  # of what was alive
 _MOST_CHANGES = 3
 
 
-class _Change(NamedTuple):
+class _Remedy(NamedTuple):
     """A change to the code, and the bytes that it would have freed by the time of the failure."""
 
     nbytes: int
@@ -52,42 +52,42 @@ def explained(graph: Graph, failure: Failure) -> str:
     return message
 
 
-def _changes(graph: Graph, device: str, alive: list[Lifetime]) -> Iterator[_Change]:
+def _changes(graph: Graph, device: str, alive: list[Lifetime]) -> Iterator[_Remedy]:
     """Each change that applies to this run."""
     piled_up: set[int | None] = set()  # the storages that earlier steps left behind
     for each in growth(graph):
         piled_up.update(span.storage for span in each.spans)
         nbytes = sum(span.nbytes for span in each.spans if span.device == device)
-        yield _Change(nbytes, "stop keeping every step's tensors" + (f" in `{each.holder}`" if each.holder else ""))
+        yield _Remedy(nbytes, "stop keeping every step's tensors" + (f" in `{each.holder}`" if each.holder else ""))
     current = [span for span in alive if span.storage not in piled_up]
     roles = Counter(dict(by_role(current)))
 
     updating = [span for span in current if span.role == "temporary" and graph.ops[span.start].phase == "optimizer"]
     in_update = sum(span.nbytes for span in updating)
     if any(graph.ops[span.start].name.startswith("aten._foreach_") for span in updating):
-        yield _Change(in_update, "give the optimizer `fused=True` or `foreach=False`")
-    yield _Change((roles["activation"] + roles["temporary"] - in_update) // 2, "halve the batch")
+        yield _Remedy(in_update, "give the optimizer `fused=True` or `foreach=False`")
+    yield _Remedy((roles["activation"] + roles["temporary"] - in_update) // 2, "halve the batch")
 
     saved = storage_names(graph).savers
     for_backward = sum(span.nbytes for span in current if span.role == "activation" and span.storage in saved)
     modes = {call.training for call in graph.calls if call.kind == "module"}
     is_training = any(op.phase in ("backward", "optimizer") for op in graph.ops) or modes != {False}
     if for_backward and not is_training:
-        yield _Change(for_backward, "run it under `torch.no_grad()`, unless it needs gradients")
+        yield _Remedy(for_backward, "run it under `torch.no_grad()`, unless it needs gradients")
     elif for_backward and not piled_up and (groups := freed_by_groups(graph, device, len(graph.ops) - 1)):
         glob = max(groups, key=groups.__getitem__)
-        yield _Change(groups[glob], f"checkpoint `{glob}`")
+        yield _Remedy(groups[glob], f"checkpoint `{glob}`")
 
-    yield _Change(
+    yield _Remedy(
         _old_gradient_bytes(graph, current), "call `zero_grad()` before the forward pass, unless accumulating"
     )
-    yield _Change(roles["optimizer_state"], "use an optimizer with little state, such as Adafactor")
+    yield _Remedy(roles["optimizer_state"], "use an optimizer with little state, such as Adafactor")
     if for_backward or roles["gradient"]:
-        yield _Change(roles["gradient"] // 2, "freeze half of the parameters")
+        yield _Remedy(roles["gradient"] // 2, "freeze half of the parameters")
     else:
         weights = (span for span in alive if span.role == "parameter" and span.value is not None)
         in_float32 = sum(span.nbytes for span in weights if graph.values[span.value or 0].dtype == "float32")
-        yield _Change(in_float32 // 2, "hold the weights in bfloat16")
+        yield _Remedy(in_float32 // 2, "hold the weights in bfloat16")
 
 
 def _old_gradient_bytes(graph: Graph, alive: list[Lifetime]) -> int:

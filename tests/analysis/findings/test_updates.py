@@ -49,6 +49,20 @@ def test_a_head_that_was_replaced_is_found_though_clipping_reads_its_gradient():
     assert trace._graph.sites[found[0].site].text == "optimizer.step()"
 
 
+def test_a_step_on_zeroed_gradients_leaves_no_stale_gradient():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with explorer.trace() as trace:
+        for _ in range(3):
+            optimizer.zero_grad(set_to_none=False)
+            optimizer.step()
+            model(X).sum().backward()
+            fresh = torch.autograd.grad(model(X).sum(), model[0].weight)
+            assert torch.equal(model[0].weight.grad, *fresh)
+            optimizer.step()
+    assert "stale_gradient" not in {kind for kind, _, _ in told(trace)}
+
+
 class Careless(nn.Module):
     def __init__(self, use):
         super().__init__()

@@ -1,7 +1,6 @@
 """`wrong_mode` and `batch_norm`: layers that behave as in training while they are evaluated, and the reverse."""
 
 import bisect
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -46,7 +45,7 @@ _BATCH_NORM_TEXTS = {
 )
 def wrong_mode(facts: GraphFacts) -> Iterator[Report]:
     """One report for each expression that ignores `eval()`, and for each model that is in the wrong mode."""
-    flow, model_calls = facts.flow, _ModelCalls(facts)
+    flow = facts.flow
     # By operator, a dropout's rate or None for BatchNorm. BatchNorm comes first, since it does lasting harm.
     active = dict.fromkeys(_training_norms(flow)) | _active_dropouts(flow)
     found: dict[object, Report] = {}  # by expression, or by model
@@ -57,7 +56,7 @@ def wrong_mode(facts: GraphFacts) -> Iterator[Report]:
         key = flow.graph.ops[op].expression if is_in_eval else modules[-1].module
         if key in found and not found[key].is_benign:
             continue
-        report = (_despite_eval if is_in_eval else _evaluated_in_training)(model_calls, op, modules, rate)
+        report = (_despite_eval if is_in_eval else _evaluated_in_training)(facts, op, modules, rate)
         if report and (key not in found or not report.is_benign):
             found[key] = report
     yield from found.values()
@@ -92,43 +91,30 @@ def _training_norms(flow: Dataflow) -> list[int]:
     ]
 
 
-class _ModelCalls:
-    """What the code did with each call of a whole model."""
+def _is_sampled(facts: GraphFacts, model: Call) -> bool:
+    """Whether a model ran on one input again and again, or on many copies of it, as for Monte Carlo dropout."""
+    flow = facts.flow
+    behind = (each for value in tensors(model.inputs) for each in flow.copies_behind(value))
+    is_tiled = any(flow.name(op) in ("repeat", "expand") for op in flow.producers(behind))
+    return is_tiled or facts.shared(_count_runs)[_run_key(facts, model)] >= _FEWEST_DRAWS
 
-    def __init__(self, facts: GraphFacts) -> None:
-        self.facts, self.flow = facts, facts.flow
 
-    def is_sampled(self, model: Call) -> bool:
-        """Whether the model ran on one input again and again, or on many copies of it, as for Monte Carlo dropout."""
-        behind = (each for value in tensors(model.inputs) for each in self.flow.copies_behind(value))
-        is_tiled = any(self.flow.name(op) in ("repeat", "expand") for op in self.flow.producers(behind))
-        return is_tiled or self._runs[self._key(model)] >= _FEWEST_DRAWS
+def _count_runs(facts: GraphFacts) -> Counter[object]:
+    return Counter(_run_key(facts, call) for call in facts.module_calls)
 
-    @functools.cached_property
-    def _runs(self) -> Counter[object]:
-        return Counter(map(self._key, self.facts.module_calls))
 
-    def uses(self, model: Call) -> list[int]:
-        """The operators that work on the model's results, up to any further layer."""
-        outputs = tensors(model.outputs)
-        return self.flow.following(outputs, lambda op: self.flow.name(op) not in PRODUCTS)
+def _run_key(facts: GraphFacts, call: Call) -> object:
+    """Equal for the calls of one module on the same tensors, with no backward pass between them."""
+    inputs = (facts.graph.values[value] for value in tensors(call.inputs))
+    return call.module, facts.pass_of(call.start), *((each.storage, each.offset, each.version) for each in inputs)
 
-    def scoring(self, model: Call) -> int | None:
-        """The first operator that compares predictions with data: after the model, or in it if it computes a loss."""
-        flow, ops = self.flow, self.facts.graph.ops
-        makers = map(flow.maker, tensors(model.outputs))
-        own_losses = [op for op in makers if op is not None and flow.name(op) in LOSS_NAMES]
-        for each in (*own_losses, *self.uses(model)):
-            is_comparison = flow.name(each) in ("eq", "ne", "sub") and len(ops[each].inputs) == 2
-            if flow.name(each) in LOSS_NAMES or (is_comparison and not flow.predicted.issuperset(ops[each].inputs)):
-                return each
-        return None
 
-    def _key(self, call: Call) -> object:
-        """Equal for the calls of one module on the same tensors, with no backward pass between them."""
-        values = self.facts.graph.values
-        inputs = [(values[x].storage, values[x].offset, values[x].version) for x in tensors(call.inputs)]
-        return call.module, self.facts.pass_of(call.start), *inputs
+def _is_scored(flow: Dataflow, model: Call, uses: list[int]) -> bool:
+    """Whether the model returns a loss, or one of the `uses` of its results compares them with data."""
+    if any(flow.name(op) in LOSS_NAMES for op in (*map(flow.maker, tensors(model.outputs)), *uses)):
+        return True
+    compared = (flow.graph.ops[op].inputs for op in uses if flow.name(op) in ("eq", "ne", "sub"))
+    return any(len(inputs) == 2 and not flow.predicted.issuperset(inputs) for inputs in compared)
 
 
 def _effect(rate: float | None) -> str:
@@ -137,9 +123,9 @@ def _effect(rate: float | None) -> str:
     return f"drops {rate:.0%} of the units"
 
 
-def _despite_eval(model_calls: _ModelCalls, op: int, modules: list[Call], rate: float | None) -> Report | None:
+def _despite_eval(facts: GraphFacts, op: int, modules: list[Call], rate: float | None) -> Report | None:
     """A report for an operator that acts as in training, although one of the `modules` around it is in eval mode."""
-    graph, inner = model_calls.facts.graph, modules[0]
+    graph, inner = facts.graph, modules[0]
     outer = next(call for call in modules if call.training is False)
     if inner is outer:
         cause = "ignores_eval"
@@ -153,7 +139,7 @@ def _despite_eval(model_calls: _ModelCalls, op: int, modules: list[Call], rate: 
     else:  # a registered layer is in training mode only if it was put there
         return None
     message = f"{wording.as_written(graph, op)} {_effect(rate)} although `{outer.module}` is in eval mode. {advice}"
-    is_meant = model_calls.flow.is_in_library(op) or (rate is not None and model_calls.is_sampled(modules[-1]))
+    is_meant = facts.flow.is_in_library(op) or (rate is not None and _is_sampled(facts, modules[-1]))
     return report_at(graph, op, message, inner.module, cause, is_benign=is_meant)
 
 
@@ -162,19 +148,20 @@ def _is_registered(inner: Call, outer: Call) -> bool:
     return {"<", "["}.isdisjoint(str(inner.module).removeprefix(str(outer.module)))
 
 
-def _evaluated_in_training(model_calls: _ModelCalls, op: int, modules: list[Call], rate: float | None) -> Report | None:
+def _evaluated_in_training(facts: GraphFacts, op: int, modules: list[Call], rate: float | None) -> Report | None:
     """A report for an operator that acts as in training, in a pass whose results are evaluated."""
-    facts, flow, model = model_calls.facts, model_calls.flow, modules[-1]
+    flow, model = facts.flow, modules[-1]
     graph, has_gradients = facts.graph, facts.graph.ops[op].grad_mode not in ("no_grad", "inference")
     if model.training is None or graph.is_truncated or graph.failure or (has_gradients and not facts.step_calls):
         return None  # with gradients on, this may be the first half of a training step
-    scoring, names = model_calls.scoring(model), set(map(flow.name, model_calls.uses(model)))
+    uses = flow.following(tensors(model.outputs), lambda each: flow.name(each) not in PRODUCTS)
+    is_scored = _is_scored(flow, model, uses)
     if has_gradients:
-        is_evaluation = not names.isdisjoint(("eq", "ne")) and scoring is not None
+        is_evaluation = is_scored and any(flow.name(each) in ("eq", "ne") for each in uses)  # an accuracy
     elif rate is None:  # a pass whose results are dropped is how running statistics are estimated afresh
-        is_evaluation = scoring is not None or (bool(names) and not facts.backward_ops)
+        is_evaluation = is_scored or (bool(uses) and not facts.backward_ops)
     else:
-        is_evaluation = scoring is not None and not model_calls.is_sampled(model)
+        is_evaluation = is_scored and not _is_sampled(facts, model)
     if not is_evaluation:
         return None
     sizes = flow.sizes(flow.input(op)) if rate is None else ()
@@ -185,8 +172,8 @@ def _evaluated_in_training(model_calls: _ModelCalls, op: int, modules: list[Call
         f"Call `{model.module}.eval()` first, and `train()` before training goes on."
     )
     # A GAN's pictures are often drawn in training mode.
-    is_meant = scoring is None and (_is_generator(flow, model) or _is_summarised(flow, model))
-    line = _calling_line(flow, model, op)
+    is_meant = not is_scored and (_is_generator(flow, model) or _is_summarised(flow, model))
+    line = flow.calling_site(model, op)
     return Report(message, model.module, "evaluated_in_training", op, modules[0].module, line, is_meant)
 
 
@@ -201,12 +188,6 @@ def _is_generator(flow: Dataflow, model: Call) -> bool:
     given, made = tensors(model.inputs), tensors(model.outputs)
     is_vector = bool(given) and set(flow.sizes(given[0])[2:]) <= {1}
     return is_vector and any(flow.numel(value) > flow.numel(given[0]) for value in made)
-
-
-def _calling_line(flow: Dataflow, model: Call, op: int) -> int | None:
-    """The line of the user's that called a model."""
-    is_users = any(record.user_site == model.site for record in flow.graph.ops[model.start : op + 1])
-    return model.site if is_users or not flow.is_in_library(op) else flow.graph.ops[op].user_site
 
 
 def _trained_in_eval(facts: GraphFacts) -> Iterator[Report]:
@@ -262,7 +243,7 @@ def _trained_in_eval_report(flow: Dataflow, model: Call, layer: Call, *, was_tra
     )
     # Libraries load pretrained models in eval mode, and these are often tuned so.
     is_meant = flow.is_in_library(op) and not was_training
-    return Report(message, model.module, "trained_in_eval", op, layer.module, _calling_line(flow, model, op), is_meant)
+    return Report(message, model.module, "trained_in_eval", op, layer.module, flow.calling_site(model, op), is_meant)
 
 
 @check(
@@ -299,7 +280,7 @@ def batch_norm(facts: GraphFacts) -> Iterator[Report]:
         found[cause, flow.modules_around(ops[0])[-1].module].append(ops[0])
     for (cause, _), (op, *others) in found.items():
         modules = flow.modules_around(op)
-        layer, line = modules[0], _calling_line(flow, modules[-1], op)
+        layer, line = modules[0], flow.calling_site(modules[-1], op)
         more = f" (like {len(others)} more BatchNorm layer{'s' if len(others) > 1 else ''})" if others else ""
         why = _BATCH_NORM_TEXTS[cause].format(momentum=_momentum(flow, op), meta=wording.meta(graph, flow.input(op)))
         message = f"`{layer.module}`{wording.at_line(graph, line)}{more} {why}"

@@ -11,7 +11,7 @@ from explorer.analysis.findings.losses import trained_losses
 from explorer.analysis.findings.magnitudes import REDUCTION_SUM, Magnitudes, WeightUse
 from explorer.graph.arguments import arguments
 from explorer.graph.findings import FindingKind, Report, report_at
-from explorer.graph.flow import expression_of, module_of
+from explorer.graph.flow import expression_of, module_of, user_site
 
 # Initialisations and learning rates assume numbers near 1. These limits are well beyond what standardised data, images
 # from 0 to 1 and ordinary control tasks reach, and well short of raw pixels (about 140) or years.
@@ -59,15 +59,15 @@ class MisscaledInput(NamedTuple):
 )
 def data_scale(facts: GraphFacts) -> Iterator[Report]:
     graph, magnitudes = facts.graph, facts.shared(Magnitudes)
-    if found := misscaled_input(facts, magnitudes):
+    if found := misscaled_input(magnitudes):
         use, cause, message = found
         # A straight line through one feature only needs a small learning rate, and `large_update` checks that.
         is_offset = abs(magnitudes.mean(use.input)) >= _OFFSET * magnitudes.spread(use.input)
         is_line = len(magnitudes.first_uses) == 1 == use.fan_in and not is_offset
         is_meant = (is_line and cause == "large") or _only_tries_backward(facts)
-        yield Report(
-            message, use.name, cause, use.op, module_of(graph, use.op), magnitudes.outermost_site(use.op), is_meant
-        )
+        models = facts.flow.modules_around(use.op)
+        site = facts.flow.calling_site(models[-1], use.op) if models else user_site(graph, use.op)
+        yield Report(message, use.name, cause, use.op, module_of(graph, use.op), site, is_meant)
         return
     if not facts.step_calls:
         return
@@ -92,11 +92,11 @@ def _only_tries_backward(facts: GraphFacts) -> bool:
     return bool(totals) and not facts.step_calls and all(is_plain)
 
 
-def misscaled_input(facts: GraphFacts, magnitudes: Magnitudes) -> MisscaledInput | None:
+def misscaled_input(magnitudes: Magnitudes) -> MisscaledInput | None:
     """The first layer whose data is out of scale."""
-    graph = facts.graph
+    graph = magnitudes.graph
     for use in magnitudes.first_uses:
-        if graph.values[facts.flow.origin(use.input)].role == "buffer" or not _is_data(facts, magnitudes, use.input):
+        if graph.values[magnitudes.flow.origin(use.input)].role == "buffer" or not _is_data(magnitudes, use.input):
             continue
         size, mean, spread = magnitudes.rms(use.input), magnitudes.mean(use.input), magnitudes.spread(use.input)
         is_direct = False  # whether the layer learns from the data with no normalisation after it
@@ -108,7 +108,7 @@ def misscaled_input(facts: GraphFacts, magnitudes: Magnitudes) -> MisscaledInput
             stays_large = is_direct and (
                 magnitudes.rms(use.output) >= _LARGE_OUTPUT or magnitudes.peak(use.weight) == 0
             )
-        can_judge = is_direct and facts.flow.numel(use.input) >= _FEWEST_INPUTS
+        can_judge = is_direct and magnitudes.flow.numel(use.input) >= _FEWEST_INPUTS
         if size >= _LARGE_INPUT and stays_large:
             cause, problem = "large", f"up to {magnitudes.peak(use.input):,.0f}, where its weights suit numbers near 1"
         elif can_judge and abs(mean) >= max(_OFFSET * spread, _LARGE_OUTPUT):
@@ -125,10 +125,10 @@ def misscaled_input(facts: GraphFacts, magnitudes: Magnitudes) -> MisscaledInput
     return None
 
 
-def _is_data(facts: GraphFacts, magnitudes: Magnitudes, value: int) -> bool:
+def _is_data(magnitudes: Magnitudes, value: int) -> bool:
     """Whether no weight went into a tensor. An input may require a gradient, as in a physics-informed network."""
-    flow = facts.flow
-    is_leaf = facts.graph.values[flow.origin(value)].producer is None
+    flow = magnitudes.flow
+    is_leaf = magnitudes.graph.values[flow.origin(value)].producer is None
     return value not in flow.predicted or (is_leaf and not magnitudes.is_weight(value))
 
 
@@ -151,47 +151,47 @@ def _is_data(facts: GraphFacts, magnitudes: Magnitudes, value: int) -> bool:
 def weight_scale(facts: GraphFacts) -> Iterator[Report]:
     magnitudes = facts.shared(Magnitudes)
     trained = [use for use in magnitudes.first_uses if use.is_trained]
-    reports = _constant(facts, magnitudes, trained)
+    reports = _constant(magnitudes, trained)
     if not magnitudes.was_trained:  # training can make weights large or small, but not constant
-        reports = itertools.chain(reports, _large(facts, magnitudes, trained), _stacked(facts, magnitudes, trained))
+        reports = itertools.chain(reports, _large(magnitudes, trained), _stacked(magnitudes, trained))
     yield from itertools.islice(reports, 1)
 
 
-def _constant(facts: GraphFacts, magnitudes: Magnitudes, trained: list[WeightUse]) -> Iterator[Report]:
+def _constant(magnitudes: Magnitudes, trained: list[WeightUse]) -> Iterator[Report]:
     for use in trained:
-        if magnitudes.spread(use.weight) == 0 and facts.flow.numel(use.weight) > use.fan_in:
-            for after in (each for each in _fed_by(facts, magnitudes, use) if magnitudes.spread(each.weight) == 0):
+        if magnitudes.spread(use.weight) == 0 and magnitudes.flow.numel(use.weight) > use.fan_in:
+            for after in (each for each in _fed_by(magnitudes, use) if magnitudes.spread(each.weight) == 0):
                 message = (
                     f"All of `{use.name}` is {magnitudes.mean(use.weight):.3g} and all of `{after.name}` is "
-                    f"{magnitudes.mean(after.weight):.3g}, so the units between them{_line(facts, use)} get equal "
+                    f"{magnitudes.mean(after.weight):.3g}, so the units between them{magnitudes.line(use)} get equal "
                     f"gradients and never come to differ. Initialise `{use.name}` at random, as torch does by default."
                 )
-                yield report_at(facts.graph, use.op, message, use.name, "constant")
+                yield report_at(magnitudes.graph, use.op, message, use.name, "constant")
 
 
-def _large(facts: GraphFacts, magnitudes: Magnitudes, trained: list[WeightUse]) -> Iterator[Report]:
-    if large := [use for use in trained if _is_too_large(facts, magnitudes, use)]:
+def _large(magnitudes: Magnitudes, trained: list[WeightUse]) -> Iterator[Report]:
+    if large := [use for use in trained if _is_too_large(magnitudes, use)]:
         use = large[0]
         others = f" So do {len(large) - 1} more layers." if len(large) > 2 else ""
         message = (
-            f"`{use.name}`{_line(facts, use)} has weights of size {magnitudes.rms(use.weight):.2g} for {use.fan_in:,} "
-            f"inputs, and turns numbers of size {magnitudes.rms(use.input):.2g} into "
+            f"`{use.name}`{magnitudes.line(use)} has weights of size {magnitudes.rms(use.weight):.2g} for "
+            f"{use.fan_in:,} inputs, and turns numbers of size {magnitudes.rms(use.input):.2g} into "
             f"{magnitudes.rms(use.output):.3g}.{others} {_initialisation_advice(use)}"
         )
         # A linear model has one minimum, which it reaches from any start that is not far off.
         is_near = len(magnitudes.first_uses) == 1 and magnitudes.rms(use.output) < _LARGE_LINEAR_OUTPUT
-        is_harmless = is_near or _only_tries_backward(facts)
-        yield report_at(facts.graph, use.op, message, use.name, "large", is_benign=is_harmless)
+        is_harmless = is_near or _only_tries_backward(magnitudes.facts)
+        yield report_at(magnitudes.graph, use.op, message, use.name, "large", is_benign=is_harmless)
 
 
-def _stacked(facts: GraphFacts, magnitudes: Magnitudes, trained: list[WeightUse]) -> Iterator[Report]:
+def _stacked(magnitudes: Magnitudes, trained: list[WeightUse]) -> Iterator[Report]:
     """Weights that are each only somewhat out of scale, in layers that feed one another."""
     stacks = {use.op: [use] for use in trained}  # the layers that lead up to each
     for use in trained:
-        stacks |= {each.op: [*stacks[use.op], each] for each in _fed_by(facts, magnitudes, use) if each.op in stacks}
+        stacks |= {each.op: [*stacks[use.op], each] for each in _fed_by(magnitudes, use) if each.op in stacks}
     for stack in sorted(stacks.values(), key=len, reverse=True):
         first, last, middle = stack[0], stack[-1], stack[len(stack) // 2]
-        if len(stack) < 3 or facts.flow.is_in_library(first.op) or magnitudes.is_fitted(first.op):
+        if len(stack) < 3 or magnitudes.flow.is_in_library(first.op) or magnitudes.is_fitted(first.op):
             continue
         # The smallest gain is left out, since one layer may start near zero on purpose.
         gains = sorted(magnitudes.rms(use.weight) * math.sqrt(use.fan_in) for use in stack)[1:]
@@ -203,16 +203,16 @@ def _stacked(facts: GraphFacts, magnitudes: Magnitudes, trained: list[WeightUse]
         else:
             continue
         message = (
-            f"The {len(stack)} layers from `{first.name}` to `{last.name}`{_line(facts, first)} {effect}: "
+            f"The {len(stack)} layers from `{first.name}` to `{last.name}`{magnitudes.line(first)} {effect}: "
             f"`{middle.name}` has weights of size {magnitudes.rms(middle.weight):.2g} for {middle.fan_in:,} inputs. "
             f"{_initialisation_advice(middle)}"
         )
-        yield report_at(facts.graph, first.op, message, first.name, cause)
+        yield report_at(magnitudes.graph, first.op, message, first.name, cause)
 
 
-def _fed_by(facts: GraphFacts, magnitudes: Magnitudes, use: WeightUse) -> list[WeightUse]:
+def _fed_by(magnitudes: Magnitudes, use: WeightUse) -> list[WeightUse]:
     """The layers that read a layer's result, perhaps after an activation."""
-    flow = facts.flow
+    flow = magnitudes.flow
     activated = (flow.output(op) for op in flow.consumers(use.output) if flow.name(op) in _ACTIVATIONS)
     return [each for value in (use.output, *activated) for each in magnitudes.next_layers(value)]
 
@@ -224,19 +224,15 @@ def _initialisation_advice(use: WeightUse) -> str:
     )
 
 
-def _is_too_large(facts: GraphFacts, magnitudes: Magnitudes, use: WeightUse) -> bool:
+def _is_too_large(magnitudes: Magnitudes, use: WeightUse) -> bool:
     """A library's model is left alone, since some, such as T5, are trained with large weights."""
     size, output = magnitudes.rms(use.weight), magnitudes.rms(use.output)
     is_large = size >= _LARGE_WEIGHT and size * math.sqrt(use.fan_in) >= _LARGE_GAIN and output >= _LARGE_OUTPUT
-    if not is_large or facts.flow.is_in_library(use.op) or magnitudes.normalised(use) is not None:
+    if not is_large or magnitudes.flow.is_in_library(use.op) or magnitudes.normalised(use) is not None:
         return False
     # Random features and a layer whose output the code scales down are large on purpose.
-    readers = {facts.flow.name(op) for op in facts.flow.consumers(use.output)}
+    readers = {magnitudes.flow.name(op) for op in magnitudes.flow.consumers(use.output)}
     return readers.isdisjoint({"sin", "cos", "mul", "div", "linalg_vector_norm"}) and not magnitudes.is_fitted(use.op)
-
-
-def _line(facts: GraphFacts, use: WeightUse) -> str:
-    return wording.at_line(facts.graph, facts.graph.ops[use.op].user_site)
 
 
 @check(
@@ -260,7 +256,7 @@ def initial_loss(facts: GraphFacts) -> Iterator[Report]:
             is_certain = True
             evidence = f"Its predictions are {size:.3g} in size, and its targets {magnitudes.rms(loss.target):.2g}"
         else:
-            is_off = value >= max(3 * chance, chance + 5) and not _is_cosine(facts, magnitudes, loss.scores)
+            is_off = value >= max(3 * chance, chance + 5) and not _is_cosine(magnitudes, loss.scores)
             is_certain = value >= chance + 20
             evidence = "The model is sure of wrong answers"
         if is_off:
@@ -273,10 +269,10 @@ def initial_loss(facts: GraphFacts) -> Iterator[Report]:
             return
 
 
-def _is_cosine(facts: GraphFacts, magnitudes: Magnitudes, scores: int) -> bool:
+def _is_cosine(magnitudes: Magnitudes, scores: int) -> bool:
     """Contrastive and margin losses multiply the product of unit vectors by a large factor on purpose."""
-    since_last_layer = facts.flow.sources([scores], lambda op: op not in magnitudes.uses)
-    return any(facts.flow.name(op) == "linalg_vector_norm" for op in facts.flow.producers(since_last_layer))
+    since_last_layer = magnitudes.flow.sources([scores], lambda op: op not in magnitudes.uses)
+    return any(magnitudes.flow.name(op) == "linalg_vector_norm" for op in magnitudes.flow.producers(since_last_layer))
 
 
 @check(

@@ -38,11 +38,11 @@ _KEEP_FLOAT32 = "Keep the weights in float32, and use `torch.autocast` for the f
 def large_update(facts: GraphFacts) -> Iterator[Report]:
     graph, magnitudes = facts.graph, facts.shared(Magnitudes)
     for optimizer in graph.optimizers:
-        growth = _growth(facts, magnitudes, optimizer)
+        growth = _growth(magnitudes, optimizer)
         if not growth or not (applied := facts.gradient_log.applied_by(optimizer)):
             continue
         name, factor = max(growth.items(), key=lambda each: each[1])
-        losses = _losses(facts, magnitudes, optimizer)
+        losses = _losses(magnitudes, optimizer)
         if factor >= _GROWTH and _has_blown_up(losses):
             if not _rises_for_good(losses):
                 continue
@@ -51,7 +51,7 @@ def large_update(facts: GraphFacts) -> Iterator[Report]:
             cause, effect = "overwrites", f"one step replaced the weights with noise: `{name}` grew"
         else:
             continue
-        update, data = optimizer.updates[0], misscaled_input(facts, magnitudes)
+        update, data = optimizer.updates[0], misscaled_input(magnitudes)
         rate = "" if update.rate is None else f" of {update.rate:g}"
         advice = data.message if data and data.cause == "large" else "Divide it by 10 until the loss falls."
         message = (
@@ -71,32 +71,32 @@ def _rises_for_good(losses: list[float]) -> bool:
     return min(losses) >= losses[0] / 2 and sorted(losses)[len(losses) // 2] >= 0.9 * losses[0]
 
 
-def _growth(facts: GraphFacts, magnitudes: Magnitudes, optimizer: Optimizer) -> dict[str, float]:
+def _growth(magnitudes: Magnitudes, optimizer: Optimizer) -> dict[str, float]:
     """How many times larger each matrix became. A matrix that starts near zero has to grow, and is left out."""
     held = set(optimizer.parameters)
     starts = {
         use.name: use.weight for use in magnitudes.first_uses if magnitudes.rms(use.weight) ** 2 * use.fan_in > 1e-3
     }
     found = {}
-    for state in facts.parameters:
+    for state in magnitudes.facts.parameters:
         if state.name in held and state.name in starts and state.gradient is not None:
             start = starts[state.name]
-            versions = (value for value in state.values if facts.graph.values[value].shape == state.shape)
-            later = [magnitudes.rms(value) for value in versions if value > facts.flow.origin(start)]
+            versions = (value for value in state.values if magnitudes.graph.values[value].shape == state.shape)
+            later = [magnitudes.rms(value) for value in versions if value > magnitudes.flow.origin(start)]
             if known := [size for size in later if size > 0]:
                 found[state.name] = max(known) / magnitudes.rms(start)
     return found
 
 
-def _losses(facts: GraphFacts, magnitudes: Magnitudes, optimizer: Optimizer) -> list[float]:
+def _losses(magnitudes: Magnitudes, optimizer: Optimizer) -> list[float]:
     """The finite values of the first loss whose gradient the optimizer applied."""
-    graph, log = facts.graph, facts.gradient_log
+    graph, log = magnitudes.graph, magnitudes.facts.gradient_log
     passes = log.passes_into(log.applied_by(optimizer)[0].gradient)
     if not passes:
         return []
     roots = [root for each in log.passes if each.loss == passes[-1].loss for root in tensors(each.call.inputs[:1])]
     if passes[-1].is_scaled:  # a GradScaler's factor changes from step to step
-        roots = [facts.flow.input(graph.values[root].producer or 0) for root in roots]
+        roots = [magnitudes.flow.input(graph.values[root].producer or 0) for root in roots]
     return [value for value in map(magnitudes.mean, roots) if not math.isnan(value)]
 
 

@@ -28,13 +28,13 @@ class _LayerGradient(NamedTuple):
     norm: float
 
 
-def _activations(facts: GraphFacts, magnitudes: Magnitudes, *names: str) -> Iterator[tuple[WeightUse, list[int]]]:
+def _activations(magnitudes: Magnitudes, *names: str) -> Iterator[tuple[WeightUse, list[int]]]:
     """Each trained layer that one of these activations follows, with that activation's runs."""
-    flow = facts.flow
+    flow = magnitudes.flow
     runs: dict[str, tuple[WeightUse, list[int]]] = {}
-    for op in facts.flow.named(*names):
+    for op in magnitudes.flow.named(*names):
         use = magnitudes.layer_behind(flow.input(op))
-        if use and use.is_trained and flow.output(op) in facts.in_loss:
+        if use and use.is_trained and flow.output(op) in magnitudes.facts.in_loss:
             runs.setdefault(use.name, (use, []))[1].append(op)
     yield from runs.values()
 
@@ -65,7 +65,7 @@ def dead_units(facts: GraphFacts) -> Iterator[Report]:
         stats, count = graph.values[flow.output(op)].stats, flow.numel(flow.output(op))
         return stats.zeros / count if stats and count else 0
 
-    for use, runs in _activations(facts, magnitudes, "relu"):
+    for use, runs in _activations(magnitudes, "relu"):
         op = runs[-1]
         last_silent_runs = itertools.takewhile(lambda each: zeros(each) == 1, reversed(runs))
         silent = sum(flow.numel(flow.output(each)) for each in last_silent_runs)
@@ -80,7 +80,7 @@ def dead_units(facts: GraphFacts) -> Iterator[Report]:
         # A hinge that is summed into the loss is 0 once it is met.
         readers = flow.consumers(flow.output(op))
         is_hinge = all(flow.name(each) in ("sum", "mean") and not flow.sizes(flow.output(each)) for each in readers)
-        if not magnitudes.is_fitted(op) and not is_hinge and not _feeds_gate(facts, magnitudes, op):
+        if not magnitudes.is_fitted(op) and not is_hinge and not _feeds_gate(magnitudes, op):
             is_last = not any(each in magnitudes.uses for each in flow.following(graph.ops[op].outputs))
             advice = _advice(zeros(runs[0]) >= _MOSTLY_DEAD, "use `nn.LeakyReLU`")
             advice = "Remove it from the model's output, or use `F.softplus`." if is_last else advice
@@ -90,9 +90,9 @@ def dead_units(facts: GraphFacts) -> Iterator[Report]:
             return
 
 
-def _feeds_gate(facts: GraphFacts, magnitudes: Magnitudes, op: int) -> bool:
+def _feeds_gate(magnitudes: Magnitudes, op: int) -> bool:
     """Without the narrow layer of a squeeze-and-excitation block, the gate is constant and the model still learns."""
-    flow, ops = facts.flow, facts.graph.ops
+    flow, ops = magnitudes.flow, magnitudes.graph.ops
     after = [each for use in magnitudes.next_layers(flow.output(op)) for each in flow.consumers(use.output)]
     gates = [flow.output(each) for each in after if "sigmoid" in flow.name(each)]
     products = (ops[each] for gate in gates for each in flow.consumers(gate) if flow.name(each) == "mul")
@@ -119,14 +119,14 @@ def saturated_units(facts: GraphFacts) -> Iterator[Report]:
         squares = magnitudes.rms(result) ** 2
         return 1 - squares if flow.name(op) == "tanh" else 4 * (magnitudes.mean(result) - squares)
 
-    for use, runs in _activations(facts, magnitudes, "tanh", "sigmoid"):
+    for use, runs in _activations(magnitudes, "tanh", "sigmoid"):
         first_limit = _FLAT_LATER if magnitudes.was_trained else _FLAT_AT_FIRST
         for op, limit in ((runs[0], first_limit), (runs[-1], _FLAT_LATER)):
             given, result = flow.input(op), flow.output(op)
             # A gate is meant to saturate, and so is the pooler of a pretrained BERT.
             if not slope(op) < limit or not magnitudes.next_layers(result) or flow.is_in_library(op):
                 continue
-            if op != runs[0] and _gradient_trend(facts, magnitudes):  # the first gradients are the cause
+            if op != runs[0] and _gradient_trend(magnitudes):  # the first gradients are the cause
                 continue
             if flow.numel(result) >= _FEWEST_UNITS and not magnitudes.is_fitted(op):
                 message = (
@@ -156,44 +156,44 @@ def saturated_units(facts: GraphFacts) -> Iterator[Report]:
 )
 def gradient_scale(facts: GraphFacts) -> Iterator[Report]:
     graph, magnitudes = facts.graph, facts.shared(Magnitudes)
-    if not (layers := _gradient_trend(facts, magnitudes)):
-        yield from itertools.islice(_exploding_in_time(facts, magnitudes), 1)
+    if not (layers := _gradient_trend(magnitudes)):
+        yield from itertools.islice(_exploding_in_time(magnitudes), 1)
         return
     (first, early), (last, late) = layers[0], layers[-1]
     if late > early:
         cause, effect = "vanishing", "so the early layers hardly learn"
-        has_sigmoids = any(_activations(facts, magnitudes, "sigmoid"))
+        has_sigmoids = any(_activations(magnitudes, "sigmoid"))
         advice = "Use ReLU in place of sigmoid, and initialise" if has_sigmoids else "Initialise"
     else:
         cause, effect, advice = "exploding", "so no learning rate suits both", "Initialise"
     message = (
         f"Over {len(layers)} layers the gradient's norm goes from {late:.2g} at `{last.name}` to {early:.2g} at "
-        f"`{first.name}`{wording.at_line(graph, graph.ops[first.op].user_site)}, {effect}. {advice} with "
+        f"`{first.name}`{magnitudes.line(first)}, {effect}. {advice} with "
         "`nn.init.kaiming_normal_`, or add residual connections."
     )
     yield report_at(graph, first.op, message, first.name, cause)
 
 
-def _exploding_in_time(facts: GraphFacts, magnitudes: Magnitudes) -> Iterator[Report]:
+def _exploding_in_time(magnitudes: Magnitudes) -> Iterator[Report]:
     """A recurrent weight gets the sum over all time steps, so the growth shows against the last layer's gradient."""
-    layers = _first_gradients(facts, magnitudes)
-    if not layers or any(gradient.where("clip") for gradient in facts.gradient_log.gradients):
+    layers = _first_gradients(magnitudes)
+    if not layers or any(gradient.where("clip") for gradient in magnitudes.facts.gradient_log.gradients):
         return
-    end, (last, late) = facts.gradient_log.passes[0].call.start, layers[-1]
+    end, (last, late) = magnitudes.facts.gradient_log.passes[0].call.start, layers[-1]
     runs = Counter(use.name for use in magnitudes.uses.values() if use.op < end)
     for use, norm in layers:
         if runs[use.name] >= _FEWEST_TIME_STEPS and norm >= _SPAN_FOR_SGD * max(late, 1):
             message = (
-                f"`{use.name}`{wording.at_line(facts.graph, facts.graph.ops[use.op].user_site)} runs "
+                f"`{use.name}`{magnitudes.line(use)} runs "
                 f"{runs[use.name]:,} times in one pass, and its gradient grows to a norm of {norm:.2g}, against "
                 f"{late:.2g} at `{last.name}`. Initialise it with `nn.init.orthogonal_`, and clip the gradients."
             )
-            yield report_at(facts.graph, use.op, message, use.name, "recurrent")
+            yield report_at(magnitudes.graph, use.op, message, use.name, "recurrent")
 
 
-def _first_gradients(facts: GraphFacts, magnitudes: Magnitudes) -> list[_LayerGradient]:
+def _first_gradients(magnitudes: Magnitudes) -> list[_LayerGradient]:
     """The trained layers in running order, with the norms of their gradients in the first backward pass."""
-    flow, passes = facts.flow, facts.gradient_log.passes
+    flow, passes = magnitudes.flow, magnitudes.facts.gradient_log.passes
     reached = passes[0].reached if passes else {}
     layers = []
     for use in magnitudes.first_uses:
@@ -205,9 +205,9 @@ def _first_gradients(facts: GraphFacts, magnitudes: Magnitudes) -> list[_LayerGr
     return layers
 
 
-def _gradient_trend(facts: GraphFacts, magnitudes: Magnitudes) -> list[_LayerGradient]:
+def _gradient_trend(magnitudes: Magnitudes) -> list[_LayerGradient]:
     """The first gradients, if they vanish or explode with depth. Otherwise empty."""
-    optimizers, layers = facts.graph.optimizers, _first_gradients(facts, magnitudes)
+    optimizers, layers = magnitudes.graph.optimizers, _first_gradients(magnitudes)
     span = _SPAN_FOR_SGD if optimizers and all(each.type == "SGD" for each in optimizers) else _SPAN
     if len(layers) < _FEWEST_LAYERS or magnitudes.is_fitted(layers[0].use.op):
         return []

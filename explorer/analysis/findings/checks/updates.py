@@ -175,7 +175,7 @@ def _is_target_network(facts: GraphFacts, left_out: list[State], trained: list[S
 )
 def stale_gradient(facts: GraphFacts) -> Iterator[Report]:
     graph = facts.graph
-    if not _adds_to_old_gradient(facts):
+    if not any(_adds_to_old_gradient(graph, graph.ops[op]) for op in facts.flow.in_phase("backward", "add")):
         return
     sums = _applied_sums(facts)
     by_name = {value.name: sums[value.storage] for value in graph.values if value.storage in sums}
@@ -192,16 +192,12 @@ def stale_gradient(facts: GraphFacts) -> Iterator[Report]:
         yield from foreign_losses(facts)
 
 
-def _adds_to_old_gradient(facts: GraphFacts) -> bool:
-    """Whether backward ever added to a `.grad` that had not just been set to zero."""
-    graph = facts.graph
-    for index in facts.flow.in_phase("backward", "add"):
-        op = graph.ops[index]
-        if op.node == "AccumulateGrad" and op.name == "aten.add_.Tensor":
-            writer = graph.values[op.inputs[0]].producer
-            if writer is None or not graph.ops[writer].name.startswith(_ZEROES):
-                return True
-    return False
+def _adds_to_old_gradient(graph: Graph, op: Op) -> bool:
+    """Whether backward adds to a `.grad` in this operator, and the `.grad` has not just been set to zero."""
+    if op.node != "AccumulateGrad" or op.name != "aten.add_.Tensor":
+        return False
+    writer = graph.values[op.inputs[0]].producer
+    return writer is None or not graph.ops[writer].name.startswith(_ZEROES)
 
 
 def _applied_sums(facts: GraphFacts) -> dict[int, _AppliedSum]:
@@ -223,7 +219,8 @@ def _applied_sums(facts: GraphFacts) -> dict[int, _AppliedSum]:
             written = flow.storages(op.writes)
             from_outside = flow.storages(value for value in op.writes if graph.values[value].producer is None)
             added_to |= dict.fromkeys(from_outside, "before_trace")
-            added_to |= dict.fromkeys(written & used, "after_update")
+            if _adds_to_old_gradient(graph, op):
+                added_to |= dict.fromkeys(written & used, "after_update")
             used -= written
         if op.writes and op.name.startswith(_ZEROES):
             clear(flow.storages(op.writes))
