@@ -58,7 +58,7 @@ def _other_integers(tensor: torch.Tensor, opposite: bool) -> torch.Tensor:
 
 
 def changed_at(tensor: torch.Tensor, where: torch.Tensor, other: torch.Tensor | None = None) -> torch.Tensor:
-    """A dense_copy copy with other values at `where`, which broadcasts to the tensor."""
+    """A dense copy with other values at `where`, which broadcasts to the tensor."""
     other = other_values(tensor) if other is None else other
     return torch.empty_like(tensor).copy_(torch.where(where.to(tensor.device), other, tensor.detach()))
 

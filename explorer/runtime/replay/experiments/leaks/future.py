@@ -121,7 +121,7 @@ def targets_at(trials: Trials, labels: int, shape: tuple[int, ...], dim: int, ch
 
 
 def probe_future(trials: Trials, shift: Shift) -> Iterator[Observation]:
-    """StandIns the input from one position on. The predictions of that position and of earlier ones must stay."""
+    """Changes the input from one position on. The predictions of that position and of earlier ones must stay."""
     x, targets = trials.tensor(shift.source), torch.arange(shift.shape[shift.label_time], device="cpu") + shift.by
     positions = torch.arange(x.shape[shift.time], device="cpu")
 

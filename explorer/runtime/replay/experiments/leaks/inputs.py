@@ -47,7 +47,7 @@ def unused_input(trials: Trials) -> Iterator[Observation]:
 
 
 def probe_input(trials: Trials, halves: BatchHalves | None) -> Iterator[Observation]:
-    """StandIns all of the main input, both ways, and finds where the change is lost if the prediction stays."""
+    """Changes all of the main input, both ways, and finds where the change is lost if the prediction stays."""
     graph, flow, source = trials.graph, trials.flow, trials.inputs[0]
     x = trials.tensor(source)
     for opposite in (False, True):

@@ -102,7 +102,7 @@ def _undeclared_filler_positions(trials: Trials, rows: torch.Tensor) -> list[tor
 
 
 def probe_padding(trials: Trials, padding: Padding) -> Iterator[Observation]:
-    """StandIns the padding. No larger a share of the prediction may move than is padded, in whatever layout."""
+    """Changes the padding. No larger a share of the prediction may move than is padded, in whatever layout."""
     x, graph, found = trials.tensor(padding.source), trials.graph, []
     forms = [trials.flow.shape(value) for value in trials.flow.forms(trials.scored.prediction)]
     for pads in padding.candidates:
