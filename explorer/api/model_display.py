@@ -51,7 +51,7 @@ def new_widget(model: TableSource) -> "ModelWidget":
     from explorer.widget.model import ModelWidget
 
     title = script.type_name(members.unwrapped(model.module))
-    widget = ModelWidget(title, functools.partial(_tables, model), lambda: bool(notebook.variables_of(model.module)))
+    widget = ModelWidget(title, functools.partial(_tables, model), lambda: bool(notebook.names_bound_to(model.module)))
     _widgets[widget] = id(model.module)
     return widget
 

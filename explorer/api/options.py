@@ -8,7 +8,7 @@ from dataclasses import fields
 from explorer.api.recording import Recording
 from explorer.graph.errors import ExplorerValueError
 from explorer.runtime.core.paths import Path
-from explorer.runtime.recording.options import MAX_OPS, Options, checked
+from explorer.runtime.recording.options import MAX_OPS, Options, checked_options
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,8 @@ def _steps(text: str) -> int | range:
 
 def start(args: argparse.Namespace, name: str = "trace", reads: Iterable[Path] = ()) -> Recording:
     """The context manager that the flags ask for."""
-    options = checked(**{field.name: getattr(args, field.name) for field in fields(Options) if field.name in args})
+    given = {field.name: getattr(args, field.name) for field in fields(Options) if field.name in args}
+    options = checked_options(**given)
     for flag in ("check", "stats", "keep", "time", "compile", "until"):
         if args.meta and getattr(options, flag):
             raise ExplorerValueError(f"--{flag} needs a real run, and --meta has only shapes. Leave one of them out.")

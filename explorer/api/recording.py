@@ -15,7 +15,7 @@ from explorer.graph.errors import ExplorerError, ExplorerTypeError
 from explorer.runtime.core.paths import Path
 from explorer.runtime.recording.installation import interrupt_safe_exit
 from explorer.runtime.recording.launching import Terminated
-from explorer.runtime.recording.options import MAX_OPS, Options, checked
+from explorer.runtime.recording.options import MAX_OPS, Options, checked_options
 from explorer.runtime.recording.session import Session, Stopped, running_session, traced_frame
 from explorer.runtime.replay.experiments import run_experiments, skip_experiments
 from explorer.runtime.replay.live import LiveTrace
@@ -173,7 +173,7 @@ def trace(
     [['aten.permute.default', '.T', 0], ['aten.mm.default', '@', 24]]
     """
     return Recording(
-        checked(
+        checked_options(
             stats=stats,
             keep=keep,
             time=time,
@@ -203,7 +203,7 @@ def trace_meta(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Trace:
     """
     if not callable(fn):
         raise ExplorerTypeError(f"trace_meta takes a function or a module first, not a {type(fn).__name__}.")
-    frame, options = sys._getframe(1), checked()
+    frame, options = sys._getframe(1), checked_options()
     recording = Recording(options, str(getattr(fn, "__name__", type(fn).__name__)))
     session = _meta_session(frame, options)
     try:

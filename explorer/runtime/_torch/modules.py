@@ -81,6 +81,3 @@ def remove_global_hook(hook: object) -> None:
         for key in [key for key, candidate in hooks.items() if candidate is hook]:
             _module._global_forward_hooks_with_kwargs.pop(key, None)
             hooks.pop(key, None)
-
-
-remove_forward_hook = remove_step_hook = remove_global_hook

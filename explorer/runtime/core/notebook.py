@@ -90,7 +90,7 @@ def register_part(source: str) -> str:
     return filename
 
 
-def variables_of(thing: object) -> set[str]:
+def names_bound_to(thing: object) -> set[str]:
     """The notebook's variables that are bound to an object, apart from IPython's own for past outputs."""
     names = running.user_ns.items() if (running := shell()) else ()
     return {name for name, value in names if value is thing and not name.startswith("_")}

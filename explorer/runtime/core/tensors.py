@@ -155,11 +155,12 @@ def view_of_storage(storage: torch.UntypedStorage, geometry: Geometry) -> Tensor
 class TensorTracker:
     """Holds a record for each version of each tensor that a recording has seen, and one for each storage."""
 
-    def __init__(self, on_new: Callable[[TensorRecord, Tensor], None] | None = None) -> None:
+    def __init__(self) -> None:
+        self.on_new: Callable[[TensorRecord, Tensor], None] | None = None  # called for each record that is added
         self.records: list[TensorRecord] = []
         self.storages: list[StorageRecord] = []
         self.freed: list[weakref.ref[Any]] = []  # the storages' `ref`s, in the order they died
-        self._on_new, self._on_death = on_new, self.freed.append
+        self._on_death = self.freed.append
         self._by_address: dict[int, TensorRecord] = {}  # an entry may be a dead tensor's
         # These two go by the storage's id, and their entries may be dead too.
         self._storages: dict[int, StorageRecord] = {}
@@ -266,8 +267,8 @@ class TensorTracker:
             record.previous = previous.id
         self.records.append(record)
         self._by_address[address_of(tensor)] = record
-        if self._on_new:
-            self._on_new(record, tensor)
+        if self.on_new:
+            self.on_new(record, tensor)
         return record
 
     def _add_storage(

@@ -27,7 +27,7 @@ from explorer.runtime.fake.dispatcher import FakeDispatcher, is_present, unobser
 from explorer.runtime.fake.function_mode import FakeFunctionMode
 from explorer.runtime.fake.nesting import map_leaves
 from explorer.runtime.fake.sandbox import Sandbox
-from explorer.runtime.recording.options import Options, checked
+from explorer.runtime.recording.options import Options, checked_options
 from explorer.runtime.recording.session import Session, running_session
 
 _CPU = torch.device("cpu")
@@ -159,7 +159,7 @@ def record_call(
 
     Names come from `frame`, by default the caller's. `module_paths` is as for `MetaSession.finish`.
     """
-    session = MetaSession(frame or sys._getframe(1), checked())
+    session = MetaSession(frame or sys._getframe(1), checked_options())
     try:
         fn, args, kwargs = session.begin_call(fn, args, kwargs)
         try:

@@ -37,7 +37,7 @@ class Application(NamedTuple):
     sequence_nr: int  # of its autograd node
 
 
-def call_of(function: type, code: CodeType, variables: dict[str, Any]) -> Application | None:
+def function_call_in(function: type, code: CodeType, variables: dict[str, Any]) -> Application | None:
     """The call that is running `code` with these variables. `function` is what `function_of(code)` has found."""
     arguments: list[Any] = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
     if (rest := inspect.getargs(code).varargs) and type(variables.get(rest)) in (tuple, list):

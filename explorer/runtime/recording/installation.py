@@ -23,17 +23,17 @@ class Installation:
 
     def add_step_hook(self, hook: Callable[..., None]) -> None:
         """Call `hook` after each step of any optimizer."""
-        self.on_removal(lambda: modules.remove_step_hook(hook))
+        self.on_removal(modules.remove_global_hook, hook)
         register_optimizer_step_post_hook(hook)
 
     def add_step_pre_hook(self, hook: Callable[..., None]) -> None:
         """Call `hook` before each step of any optimizer."""
-        self.on_removal(lambda: modules.remove_step_hook(hook))
+        self.on_removal(modules.remove_global_hook, hook)
         register_optimizer_step_pre_hook(hook)
 
     def add_forward_pre_hook(self, hook: Callable[..., None]) -> None:
         """Call `hook` before each call of any module."""
-        self.on_removal(lambda: modules.remove_forward_hook(hook))
+        self.on_removal(modules.remove_global_hook, hook)
         register_module_forward_pre_hook(hook)
 
     def add_forward_hook(self, hook: Callable[..., None]) -> None:
@@ -41,15 +41,15 @@ class Installation:
         limit = sys.getrecursionlimit()
         # With any hook, torch spends one more frame on each module call, so nested modules need a higher limit.
         raised = min(limit * 3 // 2, 2**31 - 1)
-        self.on_removal(lambda: _restore_recursion_limit(raised, limit))
+        self.on_removal(_restore_recursion_limit, raised, limit)
         sys.setrecursionlimit(raised)
-        self.on_removal(lambda: modules.remove_forward_hook(hook))
+        self.on_removal(modules.remove_global_hook, hook)
         register_module_forward_hook(hook, with_kwargs=True)
 
     def add_mode(self, mode: dispatch.ObservingMode, depth: int) -> None:
         """Insert a mode at `depth` of the mode stack, under any that the traced code has entered and will leave."""
         flags = dispatch.mode_flags()
-        self.on_removal(lambda: dispatch.remove_mode(mode, flags))
+        self.on_removal(dispatch.remove_mode, mode, flags)
         dispatch.insert_mode(mode, depth)
 
 

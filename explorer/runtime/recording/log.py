@@ -27,11 +27,11 @@ from explorer.runtime.recording.records import (
     OptimizerRecord,
     OptimizerStep,
     OwnerRecord,
-    Place,
     ResidentRecord,
     Scalar,
     StateRecord,
     TensorState,
+    TimePlace,
     WaitRecord,
 )
 
@@ -90,7 +90,7 @@ class WallLog(msgspec.Struct):
     """Where the wall time went, in seconds."""
 
     first_instruction: int = 0  # of the traced block
-    seconds: dict[Place, float] = msgspec.field(default_factory=lambda: defaultdict(float))
+    seconds: dict[TimePlace, float] = msgspec.field(default_factory=lambda: defaultdict(float))
     calls: dict[FrameRecord, float] = msgspec.field(default_factory=lambda: defaultdict(float))
     codes: dict[int, CodeType] = {}  # of the places, by id
     waits: list[WaitRecord] = []

@@ -12,7 +12,7 @@ from explorer.runtime.core.copies import Copies
 from explorer.runtime.core.paths import text_of
 from explorer.runtime.core.sizes import MIB
 from explorer.runtime.core.statistics import StatsCollector
-from explorer.runtime.core.tensors import TensorRecord
+from explorer.runtime.core.tensors import TensorRecord, TensorTracker
 from explorer.runtime.recording.log import MeasureLog
 from explorer.runtime.recording.options import Options
 from explorer.runtime.recording.records import FrameRecord, OpRecord, OwnerRecord, enclosing_frames
@@ -23,8 +23,10 @@ KEEP_BUDGET = 4096 * MIB
 class Measures:
     """Takes the measurements that the options ask for. Results stay on their devices until `finish`."""
 
-    def __init__(self, options: Options, ops: list[OpRecord], uninitialised: set[int]) -> None:
-        self.kept = KeptTensors(options.keep) if options.keep else None
+    def __init__(self, options: Options, ops: list[OpRecord], tensors: TensorTracker, uninitialised: set[int]) -> None:
+        if options.stats:
+            tensors.on_new = self._measure
+        self.kept = KeptTensors(options.keep, tensors.records) if options.keep else None
         self.clock = Clock() if options.time else None
         self.log = MeasureLog(
             kept=self.kept.copies if self.kept else None, unmatched_globs=self.kept.unmatched if self.kept else []
@@ -32,7 +34,7 @@ class Measures:
         self._ops, self._uninitialised = ops, uninitialised
         self._collector = StatsCollector()
 
-    def measure(self, record: TensorRecord, tensor: torch.Tensor) -> None:
+    def _measure(self, record: TensorRecord, tensor: torch.Tensor) -> None:
         """Start on the statistics of a new version of a tensor, unless it holds no values yet."""
         is_empty = record.producer is not None and self._ops[record.producer].operator.uninitialised
         if not is_empty and record.storage.id not in self._uninitialised:
@@ -63,12 +65,11 @@ class Measures:
 class KeptTensors:
     """Copies to the host the tensors that the matching modules make and use, in forward and in backward."""
 
-    def __init__(self, globs: tuple[str, ...]) -> None:
+    def __init__(self, globs: tuple[str, ...], records: list[TensorRecord]) -> None:
         self.copies = Copies(KEEP_BUDGET, "cpu")
         self.unmatched = [glob for glob in dict.fromkeys(globs) if glob != "*"]
-        self._globs = globs
+        self._globs, self._records = globs, records
         self._matches: dict[OwnerRecord, bool] = {}
-        self.records: list[TensorRecord] = []  # the recorder replaces this with its list of all tensors
         self._storages: set[int] = set()  # of all that was kept
         self._gradients: set[int] = set()  # the storages of the kept leaves' gradients
         self._functions: set[int] = set()  # the sequence numbers of the autograd.Functions in matching modules
@@ -95,16 +96,16 @@ class KeptTensors:
             if op.grad_mode == "function":  # the Function's node was made last, and belongs to no operator
                 self._functions.add(op.sequence_nr - 1)
             if is_gradient:
-                self._gradients.update(self.records[index].storage.id for index in op.outputs)
+                self._gradients.update(self._records[index].storage.id for index in op.outputs)
         elif op.operator.writes:  # clipping and unscaling write to gradients that were kept
             for index, tensor in zip(ids, tensors, strict=True):
-                if self.records[index].storage.id in self._gradients:
+                if self._records[index].storage.id in self._gradients:
                     self.copies.keep(index, tensor)
 
     def _copy(self, ids: tuple[int, ...], tensors: list[torch.Tensor]) -> None:
         for index, tensor in zip(ids, tensors, strict=True):
             self.copies.keep(index, tensor)
-            self._storages.add(self.records[index].storage.id)
+            self._storages.add(self._records[index].storage.id)
 
     def _is_in_kept_module(self, frame: FrameRecord) -> bool:
         """Whether a frame runs in a matching module. A bare `*` matches all code."""

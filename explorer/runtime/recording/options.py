@@ -26,7 +26,7 @@ class Options:
     quiet: bool  # show no progress
 
 
-def checked(
+def checked_options(
     *,
     stats: bool = False,
     keep: str | Iterable[str] = (),

@@ -12,7 +12,7 @@ from explorer.runtime._torch.frames import ENGINE_ROOTS
 from explorer.runtime._torch.modules import dropout_rate, module_vars
 from explorer.runtime.core.arguments import tensors_in
 from explorer.runtime.core.scope import variables_of
-from explorer.runtime.recording.functions import apply_frame, call_of, last_sequence_nr
+from explorer.runtime.recording.functions import apply_frame, function_call_in, last_sequence_nr
 from explorer.runtime.recording.inputs import InputTracker
 from explorer.runtime.recording.names import NameIndex
 from explorer.runtime.recording.optimizers import OptimizerTracker
@@ -51,7 +51,7 @@ class OwnerTracker:
             case "module":
                 self._note_owner(record, frame)
             case "function" if code.function is not None:
-                if call := call_of(code.function, code.code, variables_of(frame)):
+                if call := function_call_in(code.function, code.code, variables_of(frame)):
                     self._note_function(record, *call)
             case "checkpoint":
                 self._note_checkpoint(record, variables_of(frame))

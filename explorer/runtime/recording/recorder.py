@@ -43,10 +43,8 @@ class Recorder:
         self._steps: list[OptimizerStep] = []
         self._variables = VariableLog()
         ops, watcher, uninitialised = self.ops, WriteWatcher(), set[int]()
-        self._measures = measures = Measures(options, ops, uninitialised)
-        self._tensors = tensors = TensorTracker(measures.measure if options.stats else None)
-        if measures.kept:
-            measures.kept.records = tensors.records
+        self._tensors = tensors = TensorTracker()
+        self._measures = measures = Measures(options, ops, tensors, uninitialised)
         names = earlier._names if earlier else NameIndex(frame, options.captures)
         self._names: NameIndex = names
         self.memory = MemoryTracker(ops, tensors)

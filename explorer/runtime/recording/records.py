@@ -277,7 +277,7 @@ class ErrorRecord(msgspec.Struct):
 Activity = Literal["operator", "python", "loader", "iterator", "import", "compile", "overhead"]
 
 
-class Place(NamedTuple):
+class TimePlace(NamedTuple):
     """What the program is doing, and at which of the user's lines. Wall time is added up for each place."""
 
     activity: Activity

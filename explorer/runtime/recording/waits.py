@@ -8,7 +8,7 @@ import torch
 from explorer.graph.model import WaitCause
 from explorer.runtime._torch.dispatch import no_torch_function
 from explorer.runtime.core.source import origin_of
-from explorer.runtime.recording.records import Place
+from explorer.runtime.recording.records import TimePlace
 
 _SYNCHRONISING = (
     torch.cuda.synchronize,
@@ -40,7 +40,7 @@ def prints_device_tensor(frame: FrameType) -> bool:
         return frame.f_code is _PRINT and not frame.f_locals["self"].is_cpu
 
 
-def counts_as_wait(frame: FrameType | None, place: Place) -> bool:
+def counts_as_wait(frame: FrameType | None, place: TimePlace) -> bool:
     """False in a DataLoader, which works on the host, and inside the printing of a tensor, which counts once."""
     while frame is not None and origin_of(frame.f_code.co_filename) == "torch":
         if frame.f_code is _PRINT:

@@ -26,7 +26,7 @@ from explorer.runtime.core.source import PACKAGE, origin_of
 from explorer.runtime.recording import waits
 from explorer.runtime.recording.installation import Installation
 from explorer.runtime.recording.log import WallLog
-from explorer.runtime.recording.records import Activity, FrameRecord, Place, WaitRecord
+from explorer.runtime.recording.records import Activity, FrameRecord, TimePlace, WaitRecord
 
 _RESOLUTION = 20e-6  # a shorter stretch is added to the next one, since reading the stack costs microseconds
 _SAMPLING_PERIOD = 2e-3
@@ -41,7 +41,7 @@ _DATA_FOLDER, _MODULE_FOLDERS = torch.utils.data.__path__[0], (torch.nn.__path__
 
 
 class WallClock:
-    """Charges the time from `start` on to `Place`s. A *reading* is the time minus our own overhead so far."""
+    """Charges the time from `start` on to `TimePlace`s. A *reading* is the time minus our own overhead so far."""
 
     def __init__(self, locate: Callable[[FrameType], tuple[FrameRecord | None, int]]) -> None:
         """For a frame that waits for a device, `locate` gives the frame's record and the present moment."""
@@ -56,7 +56,7 @@ class WallClock:
         self._is_running = False
         self._is_removed_for_pause = False  # the profile function is off until `resume`
         self._call_starts: dict[int, float] = {}  # readings, by the id of a running frame
-        self._samples: list[tuple[float, Place]] = []
+        self._samples: list[tuple[float, TimePlace]] = []
 
     def start(self, installation: Installation) -> None:
         """Run until the installation is removed."""
@@ -84,7 +84,7 @@ class WallClock:
     def switch(self, log: WallLog, root: FrameType | None) -> None:
         """While paused: end the log, and go on in another. Frames above `root` are no part of the traced code."""
         if self._is_running and self._samples:
-            self._charge(self._paused_at - self._overhead, Place("overhead", ()))
+            self._charge(self._paused_at - self._overhead, TimePlace("overhead", ()))
         self.log.overhead, self._overhead_before = self._overhead - self._overhead_before, self._overhead
         self.log, self._root, log.is_sampled = log, root, self.log.is_sampled
 
@@ -130,7 +130,7 @@ class WallClock:
             self._overhead += cost
             self._charge(self._paused_at - self._overhead, place)
             if operator_seconds:
-                log.seconds[Place("operator", place.lines)] += operator_seconds
+                log.seconds[TimePlace("operator", place.lines)] += operator_seconds
             if is_traced_thread and self._is_removed_for_pause and sys.getprofile() is None:
                 sys.setprofile(self.on_event)
             elif is_traced_thread and sys.getprofile() != self.on_event:
@@ -178,7 +178,7 @@ class WallClock:
                 self._pauses -= 1
         self._overhead = self._now() - now + self._event_cost
 
-    def _charge(self, now: float, place: Place) -> None:
+    def _charge(self, now: float, place: TimePlace) -> None:
         """Charge the time up to the reading `now` to the places that were sampled, or else to `place`."""
         samples, self._samples = self._samples, []
         # The last sample also takes what follows it, since `place` may have only just been reached.
@@ -188,7 +188,7 @@ class WallClock:
                 self.log.seconds[sampled] += seconds
                 self._charged_until += seconds
 
-    def _place_of(self, frame: FrameType | None) -> Place:
+    def _place_of(self, frame: FrameType | None) -> TimePlace:
         """The user's lines on the stack, innermost first, and what they are waiting for."""
         lines: list[tuple[int, int]] = []
         found, callee, root = set(), None, self._root
@@ -209,7 +209,7 @@ class WallClock:
                 callee, frame = None, root
         if "module" in found:  # an iterator that runs a model, or runs inside a model, loads no data
             found.discard("iterator")
-        return Place(next((each for each in _PRECEDENCE if each in found), "python"), tuple(lines))
+        return TimePlace(next((each for each in _PRECEDENCE if each in found), "python"), tuple(lines))
 
     def _install_profile_function(self, frame: FrameType | None = None) -> None:
         """Install the profile function, unless a profiler has installed another."""

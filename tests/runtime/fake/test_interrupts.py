@@ -12,7 +12,7 @@ from torch.optim import optimizer
 import explorer
 from explorer.api.recording import Recording
 from explorer.runtime.fake import sandbox
-from explorer.runtime.recording.options import checked
+from explorer.runtime.recording.options import checked_options
 from explorer.runtime.recording.session import running_session
 
 # The files that install something or take it off.
@@ -49,7 +49,7 @@ def installed():
 
 
 def cell(model, x):
-    with Recording(checked(), meta=True):
+    with Recording(checked_options(), meta=True):
         model(x)
 
 
