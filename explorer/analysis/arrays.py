@@ -20,7 +20,10 @@ _Item = TypeVar("_Item")
 
 def id_array(ids: Sequence[int | None]) -> Ids:
     """Ids as an array, with `NO_ID` for None."""
-    return np.fromiter([NO_ID if each is None else each for each in ids], np.int64, len(ids))
+    try:
+        return np.fromiter(ids, np.int64, len(ids))
+    except TypeError:
+        return np.fromiter([NO_ID if each is None else each for each in ids], np.int64, len(ids))
 
 
 def object_array(items: Sequence[Any]) -> NDArray[Any]:
@@ -28,14 +31,21 @@ def object_array(items: Sequence[Any]) -> NDArray[Any]:
     return np.fromiter(items, object, len(items))
 
 
-def where(mask: Mask) -> list[int]:
+def mask(flags: Sequence[bool]) -> Mask:
+    """Booleans as an array."""
+    return np.frombuffer(bytearray(flags), bool)
+
+
+def where(flags: Mask) -> list[int]:
     """The positions at which a mask is true."""
-    return list(np.flatnonzero(mask).tolist())
+    positions: list[int] = np.flatnonzero(flags).tolist()
+    return positions
 
 
 def running_counts(positions: Ids, size: int) -> list[int]:
     """For each number from 0 to `size`, how many of `positions` are lower."""
-    return [0, *np.bincount(positions, minlength=size).cumsum().tolist()]
+    counts: list[int] = np.bincount(positions + 1, minlength=size + 1).cumsum().tolist()
+    return counts
 
 
 class Groups(Generic[_Item]):
@@ -85,7 +95,7 @@ class GraphArrays:
     @cached_property
     def internal(self) -> Mask:
         """Each `Op.internal`."""
-        return np.array([op.internal for op in self._ops], bool)
+        return mask([op.internal for op in self._ops])
 
     @cached_property
     def call(self) -> Ids:
@@ -125,7 +135,7 @@ class GraphArrays:
     @cached_property
     def requires_grad(self) -> Mask:
         """Whether each tensor is known to require a gradient."""
-        return np.array([value.stop_gradient is False for value in self._values], bool)
+        return mask([value.stop_gradient is False for value in self._values])
 
     @cached_property
     def first_values(self) -> dict[int, int]:

@@ -15,8 +15,10 @@ def groups(types: dict[str, str]) -> dict[str, str]:
     {'net.0': 'net.[0-1]', 'net.1': 'net.[0-1]', 'net.2': 'net.2'}
     """
     parents = {module[:at] for module in types for at, letter in enumerate(module) if letter == "."}
-    members: defaultdict[str, dict[str, str]] = defaultdict(dict)  # by what precedes the number: each one's class
-    blocks: defaultdict[tuple[str, str], set[str]] = defaultdict(set)  # the numbers of those that are no single layer
+    # By the start of a path, such as `h.`: the class of the module that each number after that start leads to.
+    members: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    # By such a start and a class: the numbers of the modules that are blocks, and not single layers of torch's.
+    blocks: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for module, name in types.items():
         for number in _NUMBER.finditer(module):
             if module[number.end() :] in ("", "]"):
@@ -28,8 +30,10 @@ def groups(types: dict[str, str]) -> dict[str, str]:
 
     def replaced(number: re.Match[str]) -> str:
         start = number.string[: number.start()]
-        is_position = start.endswith((".", "["))  # in a container that is never called itself, if it is not known
-        return globs.get(start, {}).get(number[0], "*" if is_position and start not in globs else number[0])
+        if start in globs:
+            return globs[start].get(number[0], number[0])
+        # The numbered member is never called itself, as a ModuleList inside a ModuleList is not.
+        return "*" if start.endswith((".", "[")) else number[0]
 
     return {module: _NUMBER.sub(replaced, module) for module in types}
 

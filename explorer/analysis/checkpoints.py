@@ -33,7 +33,7 @@ class Saving(NamedTuple):
 
 def checkpoint_savings(graph: Graph) -> list[Saving]:
     """A prediction for each module that was called: the group that frees most first, and otherwise as they ran."""
-    calls = _ModuleCalls(graph)
+    calls = _Candidates(graph)
     groups = blocks.groups(calls.types)
     memory = saved_memory(graph)
     if memory.peak is None:
@@ -50,7 +50,7 @@ def checkpoint_savings(graph: Graph) -> list[Saving]:
     alone: dict[str, int] = {}
     together: dict[str, int] = {}
     if peak_bytes(graph):
-        # A module that is in no repeated block is a group of its own.
+        # The cache helps because a module that is in no repeated block is also a group of its own.
         predict = functools.cache(Recomputation(graph, peaks(graph)[0].device).peak_change)
         alone = {module: predict(tuple(regions)) for module, regions in calls.regions(str).items()}
         together = {group: predict(tuple(regions)) for group, regions in calls.regions(groups.__getitem__).items()}
@@ -74,21 +74,21 @@ def checkpoint_savings(graph: Graph) -> list[Saving]:
 
 def freed_by_groups(graph: Graph, device: str, op: int) -> dict[str, int]:
     """For each set of repeated blocks, the bytes fewer that would be alive at an operator if it were checkpointed."""
-    calls, recomputation = _ModuleCalls(graph), Recomputation(graph, device)
+    calls, recomputation = _Candidates(graph), Recomputation(graph, device)
     repeated = calls.regions(blocks.groups(calls.types).__getitem__).items()
     return {group: -recomputation.change_at(regions, op) for group, regions in repeated if len(regions) > 1}
 
 
 @dataclass
-class _Change:
+class _SavedChange:
     """The bytes that a checkpoint around one call stops saving, and those of inputs that only it would keep."""
 
     dropped: int = 0
     added: int = 0
 
 
-class _ModuleCalls:
-    """The forward calls of modules, without those that a module makes of itself."""
+class _Candidates:
+    """The calls that could be checkpointed: the forward calls of modules, but not a module's calls of itself."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -122,43 +122,43 @@ class _ModuleCalls:
 
     @functools.cached_property
     def _regions(self) -> dict[int, Region]:
-        calls, values = self.graph.calls, self.graph.values
-        return {
-            call: Region(
-                ops[0], ops[-1] + 1, tuple([values[at].storage for at in calls[call].inputs if at is not None])
-            )
-            for call, ops in self.ops.items()
-        }
+        regions = {}
+        for call, ops in self.ops.items():
+            given = [self.graph.values[value].storage for value in self.graph.calls[call].inputs if value is not None]
+            regions[call] = Region(ops[0], ops[-1] + 1, tuple(given))
+        return regions
 
     def holding(self, op: int, call: int | None) -> tuple[int, ...]:
         """The module calls around a save's holder, which is the Function or checkpoint `call`, or else the operator."""
         return self.around[self.graph.ops[op].call if call is None else call]
 
 
-def _changes(calls: _ModuleCalls, holds: tuple[Hold, ...], label: Callable[[int], str]) -> dict[int, _Change]:
+def _changes(calls: _Candidates, holds: tuple[Hold, ...], label: Callable[[int], str]) -> dict[int, _SavedChange]:
     """What changes for each call that saves anything, in running order, if all those with its label are checkpointed.
 
     Checkpoints drop what only they hold, and keep their inputs instead. A storage is charged to the first such call.
     """
     graph = calls.graph
-    owners: dict[int, dict[str, int]] = {}  # by storage: each label whose calls enclose all its holders, and the first
-    active: set[int] = set()
+    # By storage: the labels whose calls enclose everything that holds the storage, each with the first of those calls.
+    owners: dict[int, dict[str, int]] = {}
+    active: set[int] = set()  # the calls that save anything
     for hold in holds:
-        active.update(around := calls.holding(hold.op, hold.call))
+        around = calls.holding(hold.op, hold.call)
+        active.update(around)
         here = {label(call): call for call in around}
         owners[hold.storage] = {name: call for name, call in owners.get(hold.storage, here).items() if name in here}
-    changes = {call: _Change() for call in sorted(active)}
+    changes = {call: _SavedChange() for call in sorted(active)}
     for storage, nbytes in {hold.storage: hold.nbytes for hold in holds}.items():
         for call in owners[storage].values():
             changes[call].dropped += nbytes
     states = state_storages(graph)
-    met: set[tuple[str, int]] = set()
+    counted: set[tuple[str, int]] = set()
     for call, change in changes.items():
         name = label(call)
         for taken in (graph.values[value].storage for value in graph.calls[call].inputs if value is not None):
-            if taken is None or taken in states or (name, taken) in met:
+            if taken is None or taken in states or (name, taken) in counted:
                 continue
-            met.add((name, taken))
+            counted.add((name, taken))
             if owners.get(taken, {}).get(name) == call:
                 change.dropped -= graph.storages[taken].nbytes or 0
             elif taken not in owners or name in owners[taken]:
@@ -166,7 +166,7 @@ def _changes(calls: _ModuleCalls, holds: tuple[Hold, ...], label: Callable[[int]
     return changes
 
 
-def _peaks(calls: _ModuleCalls, holds: tuple[Hold, ...], groups: dict[str, str]) -> dict[str, int]:
+def _peaks(calls: _Candidates, holds: tuple[Hold, ...], groups: dict[str, str]) -> dict[str, int]:
     """The most that is saved at once with a group checkpointed: after forward, or while one call is recomputed.
 
     That call then holds all its saves again, and backward has released whatever was saved after it.
@@ -186,15 +186,17 @@ def _peaks(calls: _ModuleCalls, holds: tuple[Hold, ...], groups: dict[str, str])
     return {group: max(peak, saved - freed[group]) for group, peak in peaks.items()}
 
 
-def _recomputed_ops(calls: _ModuleCalls) -> tuple[defaultdict[str, list[int]], ...]:
+def _recomputed_ops(calls: _Candidates) -> tuple[defaultdict[str, list[int]], ...]:
     """By module, the operators that a checkpoint runs again: without `use_reentrant`, and with it.
 
-    The first stops at a call's last save. An input is saved before its operator runs, so that operator is left out.
+    Without it, the second run stops at the call's last save. An input is saved before its operator runs, so that
+    operator is then left out.
     """
     graph = calls.graph
     stops: dict[int, int] = {}
     for save in held(graph).saves:
-        stop = save.op + (save.call is not None or save.value in graph.ops[save.op].outputs)
+        is_saved_afterwards = save.call is not None or save.value in graph.ops[save.op].outputs
+        stop = save.op + 1 if is_saved_afterwards else save.op
         for call in calls.holding(save.op, save.call):
             stops[call] = max(stop, stops.get(call, 0))
     early: defaultdict[str, list[int]] = defaultdict(list)

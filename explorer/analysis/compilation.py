@@ -14,7 +14,8 @@ def breaks(graph: Graph) -> list[tuple[CompilerEvent, int | None]]:
         if (last := ends.get(event.graph)) is None or last + 1 == len(graph.ops):
             return last
         following = graph.ops[last + 1]
-        return last + (following.graph is None and event.site in (following.site, following.user_site))
+        is_uncaptured = following.graph is None and event.site in (following.site, following.user_site)
+        return last + 1 if is_uncaptured else last
 
     events = graph.compilation.events if graph.compilation else ()
     return [(event, marked(event)) for event in events if event.kind == "break"]

@@ -31,7 +31,7 @@ class Operand(Record, frozen=True):
     call: int | None = None
 
 
-class _Verdict(NamedTuple):
+class _OperandFacts(NamedTuple):
     """The fields of an `Operand` that do not depend on which tensor it is."""
 
     side: _OperandSide
@@ -59,12 +59,12 @@ def operands(graph: Graph) -> list[Operand]:
         names = {name for name, rule in graph.rules if rule.differentiable}
         differentiable = {index for index, op in enumerate(graph.ops) if op.name in names}
     functions = function_calls(graph)
-    verdicts: dict[object, list[_Verdict]] = {}  # shared by the operators that are called alike
+    known: dict[object, list[_OperandFacts]] = {}  # by all that they depend on
     rows: list[Operand] = []
     for index in sorted(differentiable.union(functions)):
         if index in differentiable:
             seen = by_op.get(index, []) if was_run(graph) and index not in opaque else None
-            rows += _of_operator(graph, index, rules.get(graph.ops[index].name), seen, verdicts)
+            rows += _of_operator(graph, index, rules.get(graph.ops[index].name), seen, known)
         for call in functions.get(index, ()):
             rows += _of_function(graph, index, call, rules.get(graph.calls[call].name), by_call.get(call, []))
     return rows
@@ -104,22 +104,23 @@ def _either(names: Sequence[str]) -> str:
 
 
 def _of_operator(
-    graph: Graph, index: int, rule: Rule | None, saves: list[Save] | None, known: dict[object, list[_Verdict]]
+    graph: Graph, index: int, rule: Rule | None, saves: list[Save] | None, known: dict[object, list[_OperandFacts]]
 ) -> Iterator[Operand]:
-    """An operator's operands. `saves` is None if they are unknown."""
+    """An operator's operands. `saves` is None if they are unknown. `known` keeps the facts of earlier calls."""
     op = graph.ops[index]
     tensors = op.inputs + op.outputs[: len(op.results)]
-    frozen = [graph.values[value].stop_gradient for value in op.inputs]
+    # Each save, with the operands that it is.
     saved = None if saves is None else tuple([(save.name, *map(save.value.__eq__, tensors)) for save in saves])
+    frozen = [graph.values[value].stop_gradient for value in op.inputs]
     key = op.name, op.operands, op.results, len(tensors), saved, *frozen
     if key not in known:
-        known[key] = list(_verdicts(graph, op, rule, saves))
+        known[key] = list(_operand_facts(graph, op, rule, saves))
     for (side, position, argument, needed, is_saved, reason), value in zip(known[key], tensors, strict=True):
         storage, nbytes = storage_key(graph, value), graph.values[value].nbytes
         yield Operand(index, op.name, side, position, argument, value, storage, needed, is_saved, nbytes, reason)
 
 
-def _verdicts(graph: Graph, op: Op, rule: Rule | None, saves: list[Save] | None) -> Iterator[_Verdict]:
+def _operand_facts(graph: Graph, op: Op, rule: Rule | None, saves: list[Save] | None) -> Iterator[_OperandFacts]:
     positions = {name: position for position, name in rule.inputs} if rule else {}
     results = dict(rule.outputs) if rule else {}
     needs = {(need.side, need.index): need for need in rule.needs} if rule else {}
@@ -140,7 +141,7 @@ def _verdicts(graph: Graph, op: Op, rule: Rule | None, saves: list[Save] | None)
             needed, reason = _without_rule(saved)
         else:
             needed, reason = _by_rule(graph, op, needs.get((side, position)), saved)
-        yield _Verdict(side, position, argument, needed, saved, reason)
+        yield _OperandFacts(side, position, argument, needed, saved, reason)
 
 
 def _without_rule(saved: bool | None) -> tuple[bool | None, str]:

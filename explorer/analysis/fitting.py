@@ -13,9 +13,9 @@ from explorer.graph.model import Graph
 
 _Curve = np.ndarray[Any, np.dtype[np.float64]]  # the bytes alive at each operator
 _LARGEST = 2**40
-_CAUTIOUS = 64  # the most for a second run, since the number of operators may turn out to grow with the size
+_CAUTIOUS = 64  # the largest size of a second run, since the number of operators may turn out to grow with the size
 _MOST_OPS = 100_000
-_MOST_GUESSES = 8  # then it halves the interval
+_MOST_GUESSES = 8  # after this many runs, the search halves the interval instead
 
 
 class Fit(NamedTuple):
@@ -58,8 +58,10 @@ class SizeSearch:
                     too_large, error, smallest = size, None, found._replace(size=0)
             guess = self._guess(curves if len(curves) > 1 else {0: fixed} | curves)
             is_exact = self._is_linear and len(curves) > 1 and _have_one_length(curves)
-            if too_large == best.size + 1 or (is_exact and guess <= best.size != 0):
-                return best._replace(error=error if too_large == best.size + 1 else None) if best.size else smallest
+            if too_large == best.size + 1:
+                return best._replace(error=error) if best.size else smallest
+            if is_exact and best.size and guess <= best.size:
+                return best
             if too_large < math.inf and (error or len(curves) > _MOST_GUESSES):
                 guess = int(best.size + too_large) // 2
             size = int(min(max(guess, best.size + 1), too_large - 1))
@@ -70,6 +72,7 @@ class SizeSearch:
                 outcome = raised
 
     def _add(self, curves: dict[int, _Curve], size: int, curve: _Curve) -> None:
+        """Adds a run's curve, and notes whether the number of operators is fixed, and whether the bytes are linear."""
         earlier = dict(list(curves.items())[-2:])
         curves[size] = curve
         if len(curves) > 1 and _have_one_length(curves):
@@ -91,6 +94,7 @@ class SizeSearch:
         return low
 
     def _affordable(self, curves: dict[int, _Curve], size: int, fitting: int) -> int:
+        """The size to run next: `size`, or less while its cost is unknown. It raises if that run would be too long."""
         if len(curves) == 1 and not self._has_fixed_length:
             return min(size, max(_CAUTIOUS, 2 * fitting))
         if size >= _LARGEST - 1:

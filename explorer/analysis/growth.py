@@ -29,7 +29,7 @@ def growth(graph: Graph) -> list[Growth]:
     if graph.memory is None or len(graph.steps) < _FEWEST_STEPS:
         return []
     ends = [step.end for step in graph.steps]
-    series = _series(graph, ends)
+    series = _left_behind(graph, ends)
     direct, through_graph = _holders(graph) if series else ({}, {})
     by_holder: defaultdict[str | None, list[Lifetime]] = defaultdict(list)
     for spans in series:
@@ -39,8 +39,10 @@ def growth(graph: Graph) -> list[Growth]:
             for name in direct.get(span.storage) or through_graph.get(span.storage) or ()
         }
         counts = Counter(name for name, _ in sorted(steps)).most_common(1)
-        if not counts or counts[0][1] > 1:  # else each has a variable of its own, as in a Siamese network
-            by_holder[counts[0][0] if counts else None] += spans
+        if not counts:
+            by_holder[None] += spans
+        elif counts[0][1] > 1:  # otherwise each step's storage has a variable of its own, as in a Siamese network
+            by_holder[counts[0][0]] += spans
     attached = {name for name, value in graph.memory.holders if graph.values[value].stop_gradient is False}
     saved = {graph.values[save.value].storage for save in held(graph).saves if save.released is None}
     found = [
@@ -57,12 +59,12 @@ def growth(graph: Graph) -> list[Growth]:
 
 
 def _per_step(spans: list[Lifetime], ends: list[int]) -> int:
-    """The mean over the steps from the first that left one of them until the last but one."""
+    """The mean bytes left by a step, from the first step that left any of `spans` until the last step but one."""
     first = bisect.bisect_right(ends, min(span.start for span in spans))
     return sum(span.nbytes for span in spans) // (len(ends) - 1 - first)
 
 
-def _series(graph: Graph, ends: list[int]) -> list[list[Lifetime]]:
+def _left_behind(graph: Graph, ends: list[int]) -> list[list[Lifetime]]:
     """For each place in the code that has left storages behind in several steps before the last, those storages."""
     left: defaultdict[object, list[Lifetime]] = defaultdict(list)
     bounded = set()  # the places whose old storages are let go in the end, as by a `deque` with a `maxlen`
@@ -84,7 +86,7 @@ def _series(graph: Graph, ends: list[int]) -> list[list[Lifetime]]:
 
 
 def _holders(graph: Graph) -> tuple[dict[int | None, frozenset[str]], dict[int | None, frozenset[str]]]:
-    """By storage: the variables that hold it, and those whose tensors' autograd graphs do."""
+    """By storage: the variables that hold it directly, and the variables whose tensors' autograd graphs hold it."""
     assert graph.memory is not None
     nobody = frozenset[str]()
     direct: defaultdict[int | None, frozenset[str]] = defaultdict(frozenset)

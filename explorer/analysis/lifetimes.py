@@ -32,8 +32,8 @@ class Lifetime(Record, frozen=True):
     nbytes: int
     role: MemoryRole
     device: str
-    storage: int | None  # None if no operator touched it, and likewise the value
-    value: int | None  # the one that stands for it: the first with a name, or else the first
+    storage: int | None  # None if no operator touched it
+    value: int | None  # the storage's first tensor with a name, or else its first tensor
     is_made: bool = False  # by operator `start`
     outlives: bool = False  # it was still alive when the traced code ended
     name: str | None = None
@@ -41,7 +41,7 @@ class Lifetime(Record, frozen=True):
 
 @per_graph
 def lifetimes(graph: Graph) -> list[Lifetime]:
-    """One for each storage that holds any bytes. None at all if the graph cannot tell."""
+    """The lifetime of each storage that holds any bytes. The list is empty if the graph cannot tell."""
     if graph.memory is None:
         return []
     count, values, gradients = len(graph.ops), graph.values, set(graph.memory.gradients)

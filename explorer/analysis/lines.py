@@ -20,14 +20,14 @@ _UNSEEN_WAIT = re.compile(r"\.(tolist|cpu|numpy|synchronize)\(|\.to\(.*cpu|\b(pr
 
 @dataclass
 class Line:
-    """One line. It has what ran in the line itself, and not in another line of the user's that it called."""
+    """What ran in one line of the user's code, without what ran in other lines of the user's that this one called."""
 
     site: Site | None  # None for what ran outside the user's code
     time: LineTime | None = None
     ops: int = 0
     seconds: float | None = None  # of its operators
     syncs: int | None = None
-    op: int | None = None  # the first one
+    op: int | None = None  # the first operator
 
     @property
     def source(self) -> str | None:
@@ -55,8 +55,13 @@ def lines(graph: Graph) -> list[Line]:
         line.time, line.seconds = _added(line.time, time), 0.0
     for index, op in enumerate(graph.ops):
         line = line_at(running_site(op))
-        line.ops, line.op = line.ops + 1, index if line.op is None else line.op
-        line.seconds = None if op.seconds is None and not line.seconds else (line.seconds or 0) + (op.seconds or 0)
+        line.ops += 1
+        if line.op is None:
+            line.op = index
+        if op.seconds is not None:
+            line.seconds = (line.seconds or 0) + op.seconds
+        elif not line.seconds:
+            line.seconds = None
     counts = Counter(id(line_at(wait.site)) for wait in graph.waits or ())
     saw_calls = graph.timing is not None and not graph.timing.is_sampled
     for line in found.values():

@@ -33,12 +33,18 @@ def find_value(graph: Graph, key: object, call: int | None, output: int | None) 
         found = [int(key)]
     elif key in variables:
         found = [variables[key]]
-    elif not (found := [value for name, value in graph.variables if name.startswith((f"{key}.", f"{key}["))]):
-        found = [index for index, value in enumerate(graph.values) if value.name == key]
-        found = found[-1:] if found and graph.values[found[0]].role == "gradient" else found[:1]
+    else:
+        found = [value for name, value in graph.variables if name.startswith((f"{key}.", f"{key}["))]
+        found = found or _tensor_named(graph, key)
     if not found:
         raise ExplorerValueError(_not_found(graph, str(key)))
     return _choose(found, output, "output", f"`{key}` holds {len(found)} tensors")
+
+
+def _tensor_named(graph: Graph, name: str) -> list[int]:
+    """The first version of the tensor with this name, if there is one. Of a gradient, it is the last version."""
+    versions = [index for index, value in enumerate(graph.values) if value.name == name]
+    return versions[-1:] if versions and graph.values[versions[0]].role == "gradient" else versions[:1]
 
 
 def _not_found(graph: Graph, key: str) -> str:

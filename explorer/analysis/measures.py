@@ -9,9 +9,7 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import NamedTuple
 
-import numpy as np
-
-from explorer.analysis.arrays import Groups, Ids, object_array, running_counts
+from explorer.analysis.arrays import Groups, Ids, mask, object_array, running_counts
 from explorer.analysis.caching import per_graph
 from explorer.analysis.memory import Span, saved_spans
 from explorer.analysis.traffic import bytes_moved
@@ -24,7 +22,7 @@ class RangeSums:
 
     def __init__(self, size: int, positions: Ids, amounts: Sequence[float | None]) -> None:
         sums: list[float] = [0] * size  # Python's numbers, since FLOPs can overflow NumPy's
-        is_known = np.array([amount is not None for amount in amounts], bool)
+        is_known = mask([amount is not None for amount in amounts])
         for position, amount in zip(positions.tolist(), amounts, strict=True):
             if amount is not None:
                 sums[position] += amount
@@ -65,7 +63,7 @@ def _amounts(graph: Graph, of_op: Callable[[Graph, Op], float | None]) -> list[f
     return [of_op(graph, op) for op in graph.ops]
 
 
-class Peak(NamedTuple):
+class MostHeld(NamedTuple):
     """Operators hold amounts for a while. A box has the most that its operators held at once."""
 
     spans: Callable[[Graph], Sequence[Span] | None]  # None if the graph cannot tell
@@ -114,7 +112,7 @@ class Measure(NamedTuple):
     title: str  # in the viewer's menu and above the outline's bars
     heading: str  # of its column in the summary
     unit: Unit
-    total: Sum | Peak | Rate
+    total: Sum | MostHeld | Rate
     suffix: str = ""  # follows the amount where nothing else says what it is, as in "3 MiB saved"
     long_suffix: str = ""  # replaces `suffix` in the summary's headline
     needs: str = ""  # the flag without which it is unknown
@@ -125,7 +123,7 @@ class Measure(NamedTuple):
 _FLOPS, _SECONDS = Sum(lambda graph, op: op.flops), Sum(lambda graph, op: op.seconds)
 MEASURES = (
     Measure("flops", "FLOPs", "FLOPs", "flops", _FLOPS, share_rank=1),
-    Measure("saved_bytes", "Saved bytes", "saved", "bytes", Peak(saved_spans), "saved", "saved for backward"),
+    Measure("saved_bytes", "Saved bytes", "saved", "bytes", MostHeld(saved_spans), "saved", "saved for backward"),
     Measure("seconds", "Time", "time", "seconds", _SECONDS, "in operators", needs="--time", share_rank=2),
     Measure(
         "flops_per_second", "FLOP/s", "FLOP/s", "flops_per_second", Rate(_FLOPS), needs="--time", in_headline=False

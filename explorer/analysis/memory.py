@@ -180,4 +180,4 @@ def usage(spans: Iterable[Span | Lifetime], count: int) -> list[int]:
         if span.start < span.end:
             changes[span.start] += span.nbytes
             changes[span.end if span.end < count else count] -= span.nbytes
-    return list(itertools.accumulate(changes[:count]))
+    return list(itertools.accumulate(itertools.islice(changes, count)))

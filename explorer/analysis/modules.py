@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from explorer.analysis.arrays import Ids, arrays_of, id_array, running_counts
-from explorer.analysis.measures import MEASURES, Measure, Peak, Sum
+from explorer.analysis.arrays import Ids, arrays_of, id_array, mask, running_counts
+from explorer.analysis.measures import MEASURES, Measure, MostHeld, Sum
 from explorer.graph.inventory import under_each_module
 from explorer.graph.model import Call, Graph
 
 
 class ModuleCall(NamedTuple):
-    """One forward call. With the module calls inside it, it takes the positions from `start` up to `end`."""
+    """One forward call of a module.
+
+    Module calls are numbered so that those inside a call directly follow it. This call has the number `start`, and
+    those inside it have the numbers up to, but without, `end`.
+    """
 
     call: Call
     depth: int
@@ -37,7 +39,7 @@ class ModuleCalls:
 
     def __init__(self, graph: Graph, count: int | None = None) -> None:
         self._graph = graph
-        paths: list[tuple[int, ...]] = []  # for each call, the module calls of its forward pass that it is or is in
+        paths: list[tuple[int, ...]] = []  # for each call, the forward module calls around it, itself included
         for index, call in enumerate(graph.calls):
             outer = () if call.parent is None or call.phase != "forward" else paths[call.parent]
             paths.append((*outer, index) if call.kind == "module" and call.phase == "forward" else outer)
@@ -61,11 +63,11 @@ class ModuleCalls:
             total = measure.total.over(self._graph, self._positions, self._size)
             amounts = [total(row.start, row.end) for row in self.rows]
             if isinstance(measure.total, Sum) and not measure.needs:  # 0 must mean no work, not uncounted work
-                is_unknown = np.array([amount is None for amount in measure.total.amounts(self._graph)], bool)
+                is_unknown = mask([amount is None for amount in measure.total.amounts(self._graph)])
                 unknown = self._count(self._positions[is_unknown])
                 amounts = [amount or (None if count else 0) for amount, count in zip(amounts, unknown, strict=True)]
             columns[measure.name] = measure, amounts
-            if isinstance(measure.total, Peak):
+            if isinstance(measure.total, MostHeld):
                 columns[f"own_{measure.name}"] = measure, [total(row.start, row.start + 1) for row in self.rows]
         return columns
 

@@ -1,6 +1,7 @@
 """The bytes of tensor storage that are alive along a run, and their peak."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -24,11 +25,12 @@ class Peak(NamedTuple):
 
 @per_graph
 def peaks(graph: Graph) -> list[Peak]:
-    """Each device's peak, highest first. None if the graph cannot tell."""
+    """Each device's peak, highest first. The list is empty if the graph cannot tell."""
     found = []
     for device in {each.device for each in lifetimes(graph)}:
         totals = bytes_alive(graph, device)
-        found.append(Peak(device, highest := max(totals), totals.index(highest)))
+        highest = max(totals)
+        found.append(Peak(device, highest, totals.index(highest)))
     return sorted(found, key=lambda peak: (-peak.nbytes, peak.device))
 
 
@@ -64,7 +66,7 @@ def bytes_alive(graph: Graph, device: str) -> list[int]:
 
 
 def alive_at(spans: Iterable[Lifetime], op: int) -> list[Lifetime]:
-    """Those that are alive once an operator has run, largest first."""
+    """The storages that are alive once an operator has run, largest first."""
     return sorted((each for each in spans if each.start <= op < each.end), key=lambda each: -each.nbytes)
 
 
@@ -92,7 +94,7 @@ def in_later_steps(graph: Graph, device: str) -> list[Lifetime]:
     had_gradients = any(each.role == "gradient" and not each.is_made for each in spans)
     if not makes_state and (len(steps) > 1 or had_gradients):
         return spans
-    begin = next((index for index, op in enumerate(graph.ops) if op.node), 0)  # building the model is no part of it
+    begin = next((index for index, op in enumerate(graph.ops) if op.node), 0)  # skips building the model
     cleared = min((each.moment for each in graph.memory.zero_grads if each.moment >= begin), default=begin)
     are_gradients_kept = any(not each.set_to_none for each in graph.memory.zero_grads)
     in_variables = {graph.values[value].storage for _, value in graph.variables}
@@ -102,9 +104,12 @@ def in_later_steps(graph: Graph, device: str) -> list[Lifetime]:
             end = each.start
         elif each.role == "gradient" and not had_gradients:
             end = each.start + 1 if are_gradients_kept else min(cleared, each.start)
+        elif each.role == "activation" and each.storage in in_variables:
+            end = each.start + 1
         else:
-            end = each.start + 1 if each.role == "activation" and each.storage in in_variables else 0
-        earlier += [replace(each, start=begin, end=end)] * (end > begin)
+            continue
+        if end > begin:
+            earlier.append(replace(each, start=begin, end=end))
     return [*spans, *earlier]
 
 
@@ -113,7 +118,7 @@ def sampled(totals: list[int], rows: int) -> list[int]:
     count = len(totals)
     if count <= rows:
         return list(range(count))
-    width = -(-count // ((rows - 2) // 2))
+    width = math.ceil(count / ((rows - 2) // 2))
     stretches = itertools.pairwise([*range(0, count, width), count])
     return sorted(
         {0, count - 1} | {pick(range(*ends), key=totals.__getitem__) for ends in stretches for pick in (min, max)}

@@ -86,7 +86,8 @@ def _later_steps(graph: Graph, peak: Peak) -> Iterator[str]:
 def _allocator(graph: Graph, reading: AllocatorReading) -> str:
     figures = []
     if reading.peak is not None:
-        figures.append(f"a peak of {bytes_text(reading.peak)}" + " from before this trace" * reading.is_peak_earlier)
+        when = " from before this trace" if reading.is_peak_earlier else ""
+        figures.append(f"a peak of {bytes_text(reading.peak)}{when}")
     ours = sum(span.nbytes for span in on_device(graph, reading.device) if span.outlives)
     figures.append(f"{bytes_text(reading.allocated)} allocated at the end ({bytes_text(ours)} of it counted here)")
     if reading.reserved is not None:

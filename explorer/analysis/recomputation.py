@@ -13,7 +13,7 @@ from explorer.analysis.peak import bytes_alive, on_device
 from explorer.graph.model import Graph, Record
 
 _END = attrgetter("end")
-_Change = tuple[int, int, int]  # bytes more, or fewer, from one moment until another
+_BytesChange = tuple[int, int, int]  # a start, an end, and the bytes more (or fewer) that are alive in between
 
 
 class Region(Record, frozen=True):
@@ -46,7 +46,7 @@ class Recomputation:
         backward = where(arrays.forward_op != NO_ID)[::-1]
         # The first operator of each forward operator's gradient.
         self._backward = dict(zip(arrays.forward_op[backward].tolist(), backward, strict=True))
-        self._second_runs: dict[Region, list[_Change]] = {}
+        self._second_runs: dict[Region, list[_BytesChange]] = {}
 
     def peak_change(self, regions: Sequence[Region]) -> int:
         """How the peak changes. The regions are in running order, and do not overlap."""
@@ -63,7 +63,7 @@ class Recomputation:
         """How the bytes alive at one operator change."""
         return sum(nbytes for start, end, nbytes in self._changes(regions) if start <= op < end)
 
-    def _changes(self, regions: Sequence[Region]) -> list[_Change]:
+    def _changes(self, regions: Sequence[Region]) -> list[_BytesChange]:
         inside = [(region, holds) for region in regions if (holds := self._holds_in(region))]
         given_up = {hold.op for _, holds in inside for hold in holds}
         ends: dict[int, int] = {}  # of the storages that were made in the first run
@@ -72,7 +72,7 @@ class Recomputation:
                 if hold.nbytes and hold.storage in self._spans:
                     needed_until = ends.get(hold.storage) or self._needed_until(hold.storage, given_up)
                     ends[hold.storage] = max(needed_until, region.end)
-        changes: list[_Change] = []
+        changes: list[_BytesChange] = []
         for region, holds in inside:
             done = max(map(_END, holds))
             for taken in region.inputs:
@@ -96,7 +96,7 @@ class Recomputation:
             return span.end
         return max([self._last_reads.get(storage, 0) + 1, *[hold.end for hold in holds if hold.op not in given_up]])
 
-    def _second_run(self, region: Region, holds: list[Hold]) -> Iterator[_Change]:
+    def _second_run(self, region: Region, holds: list[Hold]) -> Iterator[_BytesChange]:
         """What is alive once backward has run a region again."""
         again = min([self._backward[hold.op] for hold in holds if hold.op in self._backward], default=None)
         if again is None:

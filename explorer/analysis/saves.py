@@ -6,7 +6,7 @@ from typing import NamedTuple
 from explorer.analysis.caching import per_graph
 from explorer.graph.model import Graph, Need, Op, Rule, Save
 
-# These opaque nodes use the operator's own gradient formula. For any other, the formula is unknown.
+# An opaque autograd node does not show what it saved. These ones use the operator's own gradient formula.
 _WRAPPERS = ("CopySlices", "Foreach")
 
 

@@ -42,7 +42,7 @@ class StorageNames:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._module_calls = [_NO_CALL]  # for each call, the innermost module's, if that is one of forward
+        self._module_calls = [_NO_CALL]  # for each call, the innermost module call around it, unless in backward
         for call in graph.calls[1:]:
             if call.kind != "module":
                 self._module_calls.append(self._module_calls[call.parent or 0])
@@ -50,11 +50,11 @@ class StorageNames:
                 self._module_calls.append(call if call.phase in ("forward", "recompute") else _NO_CALL)
         self.savers = {graph.values[save.value].storage: save.op for save in reversed(held(graph).saves)}
         self._first = arrays_of(graph).first_values
-        self._own = {value.storage: value.name for value in reversed(graph.values) if value.name}
+        self._given_names = {value.storage: value.name for value in reversed(graph.values) if value.name}
         self._modules = {state.name: state.module for state in graph.states}
 
     def of(self, span: Lifetime, *, by_variable: bool = True) -> StorageName:
-        """The name of a storage, touched or not."""
+        """The name of a storage, whether or not an operator used it."""
         if span.value is None or (span.name and span.role in ("parameter", "buffer", "optimizer_state", "gradient")):
             name = span.name or ""
             owner = name.partition(".state[")[2].partition("]")[0] or name.removesuffix(".grad")
@@ -66,15 +66,15 @@ class StorageNames:
         """The name of a tensor's storage as operator `reader` knows it, by default the first to save it."""
         graph, storage = self._graph, storage_key(self._graph, value)
         first = self._first.get(storage, value)
-        producer, name = graph.values[first].producer, self._own.get(storage) or graph.values[value].name
+        producer, name = graph.values[first].producer, self._given_names.get(storage) or graph.values[value].name
         if name and not name.startswith("<") and (by_variable or producer is None):
             if producer is None:
                 return StorageName(f"`{name}`", self._modules.get(name))
             return StorageName(f"`{name}`", module_of(graph, producer), user_site(graph, producer))
         reader = self.savers.get(storage) if reader is None else reader
-        if reader is not None and self._has(storage, (call := self._module_call(reader)).inputs):
+        if reader is not None and self._is_among(storage, (call := self._module_call(reader)).inputs):
             return StorageName(f"the input of `{call.module}`", *self._module_and_site(reader))
-        if producer is not None and self._has(storage, (call := self._module_call(producer)).outputs):
+        if producer is not None and self._is_among(storage, (call := self._module_call(producer)).outputs):
             return StorageName(f"the output of `{call.module}`", *self._module_and_site(producer))
         if producer is not None:
             return StorageName(self._result_of(producer, first), *self._module_and_site(producer))
@@ -100,7 +100,8 @@ class StorageNames:
             is_seed = op.node is None and op.forward_op is None and not module
             return "the gradient of the loss" if is_seed else f"a gradient in the backward of {maker}"
         # On the CPU, dropout allocates its mask with one operator and fills it with the next.
-        names = " ".join(each.name for each in graph.ops[producer : producer + 1 + ("empty" in op.name)])
+        count = 2 if "empty" in op.name else 1
+        names = " ".join(each.name for each in graph.ops[producer : producer + count])
         position = op.outputs.index(value) if value in op.outputs else 0
         for part, start, words in _BY_PRODUCTS:
             if part in names and position >= start and not call.name.endswith("softmax"):
@@ -110,8 +111,11 @@ class StorageNames:
     def _module_call(self, op: int) -> Call:
         return self._module_calls[self._graph.ops[op].call]
 
-    def _has(self, storage: int, values: tuple[int | None, ...]) -> bool:
-        return any(value is not None and storage_key(self._graph, value) == storage for value in values)
+    def _is_among(self, storage: int, values: tuple[int | None, ...]) -> bool:
+        for value in values:  # noqa: SIM110, since `any` takes several times as long
+            if value is not None and storage_key(self._graph, value) == storage:
+                return True
+        return False
 
     @cached_property
     def _first_takers(self) -> dict[int, Call]:

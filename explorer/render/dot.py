@@ -69,7 +69,11 @@ def _notes(node: Node, labels: Sequence[str]) -> list[str]:
 
 
 class _Painter:
-    """Draws one panel. A repeat shares a letter with the panel that enlarges it, and an arrow that is cut a number."""
+    """Draws one panel.
+
+    A repeat and the panel that enlarges it show the same letter. An arrow that goes on in another column is cut, and
+    both cut ends show the same number.
+    """
 
     def __init__(
         self, panel: Panel, prefix: str, letters: Mapping[str, str], paints: Mapping[str, Paint], labels: Sequence[str]
@@ -83,7 +87,7 @@ class _Painter:
         columns = self._panel.columns(most_rows)
         self._column_of = {node.key: at for at, nodes in enumerate(columns) for node in nodes}
         self._bodies = [list(self._boxes(nodes, at)) for at, nodes in enumerate(columns)]
-        self._join()
+        self._add_arrows()
         title = self._panel.title
         look = self._frame_style(title, is_panel=True) if title else 'label="" peripheries=0 margin=0'
         yield f"subgraph cluster{self._prefix} {{ {look}"
@@ -93,7 +97,7 @@ class _Painter:
             yield "}"
         yield "}"
 
-    def _name(self, thing: str) -> str:
+    def _node_name(self, thing: str) -> str:
         return self._names.setdefault(thing, f"n{self._prefix}_{len(self._names)}")
 
     def _boxes(self, nodes: list[Node], column: int) -> Iterator[str]:
@@ -105,19 +109,22 @@ class _Painter:
             yield "".join(opening) + self._box(node, column) + "}" * len(frames)
 
     def _cluster(self, key: str, column: int) -> str:
-        return f"cluster{self._name(f'frame {column} {key}')}"
+        return f"cluster{self._node_name(f'frame {column} {key}')}"
 
     def _frame_style(self, node: Node, *, is_panel: bool = False) -> str:
         """Edges cross the top of a nested frame, so its title is kept short."""
         caption = node.caption if is_panel or node.label.isdigit() else ""
         label = _title(self._letters.get(node.key, "") + node.label, caption)
-        border = COLOURS["error" if node.failed else "accent" if is_panel else "frame"]
+        usual = "accent" if is_panel else "frame"
+        border = COLOURS["error" if node.failed else usual]
         look = _look(COLOURS["panel" if is_panel else "ground"], border, is_heavy=is_panel)
         return f"label=<{label}> labeljust=l peripheries=1 margin=6 {look}"
 
     def _box(self, node: Node, column: int) -> str:
         fill, border = FILLS.get(node.kind if node.phase == "forward" else node.phase) or FILLS[node.phase]
-        problem = "failed" if node.failed else node.severity if node.severity != "info" else None
+        problem: str | None = None if node.severity == "info" else node.severity
+        if node.failed:
+            problem = "failed"
         if self._paints:  # a box's usual colour could be taken for one of the legend's
             fill, border = FILLS["forward"]
         letter, paint = self._letters.get(node.key, ""), self._paints.get(node.key, Paint(fill, ""))
@@ -128,13 +135,15 @@ class _Painter:
         below = caption if is_terminal else settings, " · ".join(dict.fromkeys(filter(None, (*amounts, paint.note))))
         label = _title(letter + node.label, "" if is_terminal else caption, is_quiet=node.kind == "plumbing")
         label += "".join(f"<BR/>{_font(line, COLOURS['info'])}" for line in below if line)
-        if problem or letter:
-            border = COLOURS["warning" if problem == "warning" else "error" if problem else "accent"]
+        if problem:
+            border = COLOURS["warning" if problem == "warning" else "error"]
+        elif letter:
+            border = COLOURS["accent"]
         look = _look(paint.fill, border, is_heavy=bool(problem or letter), is_dashed=node.kind in ("gap", "plumbing"))
         group = f" group=g{self._prefix}_{column}" if node.key in self._spine else ""
-        return f"{self._name(f'box {node.key}')} [label=<{label}> {look}{group}]"
+        return f"{self._node_name(f'box {node.key}')} [label=<{label}> {look}{group}]"
 
-    def _join(self) -> None:
+    def _add_arrows(self) -> None:
         # A shape is written where it first appears and wherever it changes, and always where something failed.
         arriving = {(target, edge.label) for _, target, edge in self._panel.arrows}
         written: set[int] = set()
@@ -142,7 +151,7 @@ class _Painter:
         for arrow in self._panel.arrows:
             source, target, edge = arrow
             (tail, start, ltail), (head, end, lhead) = self._end(arrow, leaving=True), self._end(arrow, leaving=False)
-            style = " style=dashed" * (edge.kind != "data")
+            style = "" if edge.kind == "data" else " style=dashed"
             if start != end:
                 is_new = tail not in numbers
                 number = numbers.setdefault(tail, len(numbers) + 1)
@@ -158,7 +167,7 @@ class _Painter:
             self._bodies[end].append(f"{tail} -> {head} [{style}{ltail}{lhead}]")
 
     def _connector(self, number: int, column: int) -> str:
-        name = self._name(f"connector {number} {column}")
+        name = self._node_name(f"connector {number} {column}")
         look = f'shape=circle margin=0 width=0.22 height=0.22 fixedsize=true color="{COLOURS["line"]}" penwidth=0.8'
         self._bodies[column].append(f"{name} [label=<{_font(str(number), COLOURS['info'])}> {look}]")
         return name
@@ -168,13 +177,13 @@ class _Painter:
         key, other = (arrow.source, arrow.target) if leaving else (arrow.target, arrow.source)
         if key is None:
             column = self._column_of[self._panel.inner(other or "", last=not leaving)]
-            name = self._name(f"tensor {arrow.edge.tensor} {column}")
+            name = self._node_name(f"tensor {arrow.edge.tensor} {column}")
             self._bodies[column].append(f"{name} [label=<{_font(arrow.edge.label, COLOURS['info'])}> shape=plain]")
             return name, column, ""
         inner = self._panel.inner(key, last=leaving)
         column = self._column_of[inner]
         clipped = "" if inner == key else f" {'ltail' if leaving else 'lhead'}={self._cluster(key, column)}"
-        return self._name(f"box {inner}"), column, clipped
+        return self._node_name(f"box {inner}"), column, clipped
 
 
 def _look(fill: str, border: str, *, is_heavy: bool, is_dashed: bool = False) -> str:

@@ -50,7 +50,7 @@ class Panel:
 
     def inner(self, key: str, *, last: bool) -> str:
         """A closed box itself, or the first or last one inside an open box."""
-        return self.inner(self._levels[key].nodes[-last].key, last=last) if key in self._levels else key
+        return self.inner(self._levels[key].nodes[-1 if last else 0].key, last=last) if key in self._levels else key
 
     def _merged(self) -> list[Arrow]:
         """One arrow for each two boxes that lines join, and one for each tensor at the border."""
@@ -80,7 +80,7 @@ class Panel:
             yield from self._follow(end, edge, leaving=leaving)
 
     def _rows(self) -> dict[str, int]:
-        """Each box lies below its sources. One without any lies just above its first reader."""
+        """The row of each box: below its sources or, if it has none, just above its first reader."""
         order = {node.key: at for at, node in enumerate(self.nodes)}
         self.links = [
             (source, target)

@@ -49,18 +49,18 @@ def snapshot(
     levels, details = [view.level(key) for key in first], [view.details(key) for key in shown]
     room = budget - len(pack(Snapshot(overview, tuple(levels), tuple(details), tables, complete=False)))
     most = _BOXES_OF_HUGE if len(boxes) > _HUGE else len(boxes)
-    ordered = [boxes[index] for index in _upper_first(view, set(first), most)]
+    ordered = list(_upper_first(view, set(first), most))
     more_levels = (view.level(box.key) for box in ordered if box.children and box.key not in first)
-    room -= _take(more_levels, levels, int(room * _LEVELS_SHARE), most)
+    room -= _add_while_fitting(more_levels, levels, int(room * _LEVELS_SHARE), most)
     known = {node.key for level in levels for node in level.nodes} - shown.keys()
-    _take((view.details(box.key) for box in ordered if box.key in known), details, room, most)
+    _add_while_fitting((view.details(box.key) for box in ordered if box.key in known), details, room, most)
     return Snapshot(overview, tuple(levels), tuple(details), tables, complete=len(details) == len(boxes))
 
 
 def _whole(view: View, overview: Overview, tables: tuple[tuple[str, Table], ...]) -> Snapshot:
     drawn = described = boxes = view.tree.boxes
     if len(boxes) > _MOST_DRAWN:
-        drawn = [boxes[index] for index in _upper_first(view, {"", *overview.open}, _MOST_DRAWN)]
+        drawn = list(_upper_first(view, {"", *overview.open}, _MOST_DRAWN))
     if len(boxes) > _MOST_DESCRIBED:
         described = _worth_describing(drawn, {"", *overview.open})
     levels = tuple(view.level(box.key) for box in drawn if box.children or box.parent is None)
@@ -114,22 +114,27 @@ def pack(content: Snapshot | Contrast | SearchTable) -> str:
     return base64.b64encode(gzip.compress(data, level, mtime=0)).decode("ascii")
 
 
-def _upper_first(view: View, opened: set[str], most: int) -> Iterator[int]:
-    """Some boxes: the first view's, then breadth first, putting off bare operators, later members and later phases."""
+def _upper_first(view: View, opened: set[str], most: int) -> Iterator[Box]:
+    """The `most` boxes that matter most: those of the first view, and then the others breadth first.
+
+    A box is put off for each of three reasons: it is a bare operator, it is in a repeat's later member, or it is not of
+    the forward pass.
+    """
     queue = [(-1, 0, "", 0, False)]
     while queue and most > 0:
-        _, depth, _, index, later = heapq.heappop(queue)
-        yield index
-        most -= 1
+        _, depth, _, index, in_later_member = heapq.heappop(queue)
         box = view.tree.boxes[index]
+        yield box
+        most -= 1
         for position, child in enumerate(box.children):
-            put_off = later or (box.kind == "repeat" and position > 0)
-            delay = -1 if box.key in opened else put_off + (child.kind == "op") + (child.phase != "forward")
+            is_later = in_later_member or (box.kind == "repeat" and position > 0)
+            reasons = child.kind == "op", is_later, child.phase != "forward"
+            delay = -1 if box.key in opened else reasons.count(True)
             # Equal labels come together, which packs them into half the bytes.
-            heapq.heappush(queue, (delay, depth + 1, child.label, child.index, put_off))
+            heapq.heappush(queue, (delay, depth + 1, child.label, child.index, is_later))
 
 
-def _take(parts: Iterator[_Part], taken: list[_Part], room: int, most_boxes: int) -> int:
+def _add_while_fitting(parts: Iterator[_Part], taken: list[_Part], room: int, most_boxes: int) -> int:
     """Adds parts to `taken` while they fit, and gives their packed size.
 
     Flushing the stream after each batch costs bytes that packing does not, so the size errs on the high side.

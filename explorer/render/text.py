@@ -72,7 +72,7 @@ def _flops_note(graph: Graph) -> list[str]:
     unknown = Counter(short_op(op.name) for op in graph.ops if op.flops is None and may_multiply(op.name))
     if not unknown:
         return [convention] if any(op.flops for op in graph.ops) else []
-    names = ", ".join(name for name, _ in unknown.most_common(3)) + ", …" * (len(unknown) > 3)
+    names = ", ".join(name for name, _ in unknown.most_common(3)) + (", …" if len(unknown) > 3 else "")
     return [f"{convention} They are unknown for {plural(unknown.total(), 'op')}: {names}."]
 
 

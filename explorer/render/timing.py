@@ -7,7 +7,7 @@ from explorer.analysis.view.wording import clip, plural
 from explorer.graph.model import Graph
 
 _MOST_LINES, _LEAST_SHARE = 5, 0.03
-_SHORT = 250e-6  # seconds per operator with its Python, below which what is left of our overhead shows
+_SHORT = 250e-6  # seconds per operator, with its Python. Below this, recording visibly inflates the times
 
 
 def wall_time_lines(graph: Graph) -> list[str]:

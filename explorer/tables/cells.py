@@ -19,7 +19,7 @@ def filter_text(column: str, cell: Cell) -> str:
     (['1536', '1.5 kib'], ['true', 'stop_gradient', 'frozen'])
     """
     if cell is True:
-        return f"true\n{column.lower()}" + "\nfrozen" * (column == "stop_gradient")
+        return "true\nstop_gradient\nfrozen" if column == "stop_gradient" else f"true\n{column.lower()}"
     if cell is None or isinstance(cell, str | bool):
         return "" if cell is None else str(cell).lower()
     return f"{_exact(cell)}\n{_shown(column, cell)}".lower()

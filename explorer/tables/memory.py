@@ -57,12 +57,12 @@ def plot(graph: Graph) -> pd.DataFrame:
 
 def largest_storages(graph: Graph) -> pd.DataFrame:
     """The largest few storages at each operator of `plot`, but for the model's state, and when each is alive."""
-    totals = usage(spans := _spans(graph), len(graph.ops))
-    spans = sorted((span for span in spans if span.role not in _SUMMED), key=lambda span: -span.nbytes)
+    totals = usage(_spans(graph), len(graph.ops))
+    spans = sorted((span for span in _spans(graph) if span.role not in _SUMMED), key=lambda span: -span.nbytes)
     peak = totals.index(max(totals)) if totals else None
     arriving = sorted(range(len(spans)), key=lambda rank: -spans[rank].start)
     alive: list[int] = []
-    places: dict[int, int] = {}  # by rank in size: the best place that it has at any operator
+    places: dict[int, int] = {}  # by a storage's rank in size: its best place in the list at any operator
     for op in sampled(totals, _PLOTTED):
         while arriving and spans[arriving[-1]].start <= op:
             heapq.heappush(alive, arriving.pop())
@@ -90,10 +90,8 @@ def _spans(graph: Graph, device: object = None) -> list[Lifetime]:
 
 
 def _amounts(graph: Graph, spans: list[Lifetime]) -> dict[str, list[int]]:
-    count = len(graph.ops)
-    return {"total": usage(spans, count)} | {
-        role: usage((span for span in spans if span.role == role), count) for role in ROLES
-    }
+    by_role = {role: [span for span in spans if span.role == role] for role in ROLES}
+    return {name: usage(own, len(graph.ops)) for name, own in ({"total": spans} | by_role).items()}
 
 
 def _cells(graph: Graph, span: Lifetime) -> tuple[Any, ...]:

@@ -3,7 +3,6 @@
 import re
 from functools import lru_cache
 from itertools import accumulate, islice
-from typing import NamedTuple
 
 from explorer.analysis.exclusions import Operand, operands
 from explorer.analysis.memory import Span, saved_spans, state_storages
@@ -12,13 +11,13 @@ from explorer.analysis.storage_names import storage_key, storage_names
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.wording import tensor_text
-from explorer.graph.model import Save
+from explorer.graph.model import Record, Save
 from explorer.graph.view import TensorInfo
 
 _split_at_arguments = lru_cache(maxsize=1024)(re.compile(r"`(\w+)`").split)
 
 
-class BackwardRows(NamedTuple):
+class BackwardRows(Record, frozen=True):
     """The first rows of three of the inspector's lists, and the full length of each."""
 
     kept: tuple[TensorInfo, ...] = ()  # at the box's own peak
@@ -51,23 +50,24 @@ class BackwardLists:
         saves, found = self._saves.between(box.index, box.end), self._operands.between(box.index, box.end)
         if not (saves or found):
             return _NO_ROWS
+        if not saves:
+            unused = self._unused(box, found, set())
+            return BackwardRows(not_needed=self._operand_rows(unused[:most]), lengths=(0, 0, len(unused)))
         spans = self._spans.between(box.index, box.end)
-        kept = {span.storage: span.op for span in _at_peak(spans)}
+        kept, charged = {span.storage: span.op for span in _at_peak(spans)}, {span.storage for span in spans}
         also_kept: dict[int, int] = {}
         for op, storage in saves:
             if storage not in kept:
                 also_kept.setdefault(storage, op)
-        charged = {span.storage for span in spans}
-        unused = self._unused(box, found, {storage for _, storage in saves})
+        also_kept_rows = [
+            self._saved_row(op, storage, self._why_uncounted(op, storage, storage in charged))
+            for storage, op in islice(also_kept.items(), most)
+        ]
+        unused = self._unused(box, found, {*kept, *also_kept})
         return BackwardRows(
             tuple([self._saved_row(op, storage) for storage, op in islice(kept.items(), most)]),
-            tuple(
-                [
-                    self._saved_row(op, storage, self._why_uncounted(op, storage, storage in charged))
-                    for storage, op in islice(also_kept.items(), most)
-                ]
-            ),
-            tuple([self._row(operand.op, operand.value) for operand in unused[:most]]),
+            tuple(also_kept_rows),
+            self._operand_rows(unused[:most]),
             (len(kept), len(also_kept), len(unused)),
         )
 
@@ -80,6 +80,9 @@ class BackwardLists:
             working = found
         needed = saved.union([operand.storage for operand in working if operand.needed is not False])
         return list({operand.storage: operand for operand in working if operand.storage not in needed}.values())
+
+    def _operand_rows(self, unused: list[Operand]) -> tuple[TensorInfo, ...]:
+        return tuple([self._row(operand.op, operand.value) for operand in unused])
 
     def _saved_row(self, op: int, storage: int, remark: str = "") -> TensorInfo:
         return self._row(op, self._save_of[op, storage].value, remark)

@@ -21,19 +21,19 @@ class Box(msgspec.Struct, eq=False):
     label: str
     caption: str = ""
     phase: Phase = "forward"
-    moment: float = 0  # orders it among its siblings
+    moment: float = 0  # orders the box among its siblings
     site: int | None = None
     call: int | None = None
-    op: int | None = None  # the one visible operator of a leaf
-    size: int = 0  # visible operators inside
+    op: int | None = None  # the one drawn operator of a leaf
+    size: int = 0  # how many drawn operators are inside
     structure: int = 0  # a hash that structurally equal boxes share
     children: "Sequence[Box]" = ()
     reads: tuple[int, ...] = ()  # the tensors that a leaf without an operator takes
     value: int | None = None  # the tensor that an input, an output or a gap stands for
-    hidden: tuple[int, ...] = ()  # autograd's own operators, which count here but are not drawn
-    content: FoldContent | None = None  # what a fold holds, where later steps treat it specially
+    hidden: tuple[int, ...] = ()  # autograd's own detaches, which count in this box but are not drawn
+    content: FoldContent | None = None  # what a fold holds, if that changes how it is drawn or named
     iteration: int | None = None  # which pass of a loop it is, counted from 1
-    # Set once the tree is complete. It and its descendants are `Hierarchy.boxes[index:end]`.
+    # Set once the tree is complete. A box and its descendants are `Hierarchy.boxes[index:end]`.
     parent: "Box | None" = None
     key: str = ""
     index: int = 0
@@ -71,6 +71,10 @@ class Box(msgspec.Struct, eq=False):
         while box.parent is not None:
             yield box
             box = box.parent
+
+    def ancestors(self) -> list["Box"]:
+        """The boxes around this one, outermost first, without the root."""
+        return list(self.lineage())[:0:-1]
 
 
 def enclose(

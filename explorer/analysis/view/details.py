@@ -17,17 +17,18 @@ from explorer.graph.view import Details, Link, Node, Notice, TensorInfo
 
 MAX_LISTED = 12
 _MAX_LINKS = 6
+_UNNAMED = FOLDS | {"statement"}  # the kinds of box that a link passes over
 _GRAD_CONTEXTS = {"no_grad": "no_grad", "inference": "inference_mode"}
 _LISTS = ("inputs", "outputs", "parameters", "captures", "kept", "also_kept", "not_needed", "notices")  # of `Details`
 
 
 def path_to(box: Box) -> tuple[Link, ...]:
-    """The boxes around one, outermost first, without the root."""
-    return tuple(Link(outer.key, outer.label) for outer in list(box.lineage())[:0:-1])
+    """Links to the boxes around a box, outermost first, without the root."""
+    return tuple(Link(outer.key, outer.label) for outer in box.ancestors())
 
 
 class Inspector:
-    """Gathers the tensors, source lines and links of any box, in time linear in the box's size."""
+    """Gathers the tensors, source lines and links of any box, in time linear in its size."""
 
     def __init__(self, tree: Hierarchy, wiring: Wiring, states: StateIndex) -> None:
         graph = self._graph = tree.graph
@@ -42,6 +43,7 @@ class Inspector:
         self._state_rows = StateInfos(tree, wiring)
         self._paths: dict[Box | None, tuple[Link, ...]] = {}  # by the parent of the box
         self._links: dict[Box, Link] = {}
+        self._links_to_calls: dict[Box, Link] = {}  # by leaf
 
     def details(self, box: Box, node: Node, notices: list[Notice]) -> Details:
         """Everything about a box."""
@@ -58,7 +60,7 @@ class Inspector:
             inputs=tuple([self._input(box, module, wire) for wire in inputs[:MAX_LISTED]]),
             outputs=tuple([self._output(box, module, tensor) for tensor in outputs[:MAX_LISTED]]),
             parameters=self._state_infos(box, states) if states else (),
-            captures=tuple(map(self._capture, captures[:MAX_LISTED])),
+            captures=tuple(map(self._capture, captures[:MAX_LISTED])) if captures else (),
             kept=backward.kept,
             also_kept=backward.also_kept,
             not_needed=backward.not_needed,
@@ -98,6 +100,19 @@ class Inspector:
             link = self._links[box] = Link(box.key, box.name if box.phase == "forward" else f"{box.name} ({box.phase})")
         return link
 
+    def _link_from(self, box: Box, leaf: Box) -> Link:
+        """A link to the neighbour of `box` that holds a leaf or, for a leaf of another phase, to the leaf's call."""
+        if leaf.phase != box.phase:
+            if (link := self._links_to_calls.get(leaf)) is None:
+                link = self._links_to_calls[leaf] = self._link(user_level(leaf))
+            return link
+        neighbour = outer = leaf
+        while outer.parent is not None and not outer.index <= box.index < outer.end:
+            if outer.kind not in _UNNAMED:
+                neighbour = outer
+            outer = outer.parent
+        return self._links.get(neighbour) or self._link(neighbour)
+
     def _inputs(self, box: Box) -> list[Wire]:
         """One wire for each tensor that comes in, a module's arguments first. Its parameters are listed apart."""
         if box.kind == "root":
@@ -111,10 +126,11 @@ class Inspector:
         for wire in self._wiring.entering.at(box.index):
             if wire.tensor not in incoming and (wire.tensor not in self._states or box.kind == "op"):
                 incoming[wire.tensor] = wire
-        return sorted(incoming.values(), key=lambda wire: wire.kind == "saved")
+        wires = list(incoming.values())
+        return sorted(wires, key=lambda wire: wire.kind == "saved") if len(wires) > 1 else wires
 
     def _input(self, box: Box, module: str | None, wire: Wire) -> TensorInfo:
-        links = () if wire.source is None else (self._link(_link_target(box, wire.source)),)
+        links = () if wire.source is None else (self._link_from(box, wire.source),)
         note: str = "" if wire.kind == "data" else wire.kind
         if wire.argument and wire.target is box:
             note = f"as {wire.argument}, {note}" if note else f"as {wire.argument}"
@@ -168,13 +184,15 @@ class Inspector:
         return producer is not None and self._graph.ops[producer].phase == "optimizer"
 
     def _output(self, box: Box, module: str | None, tensor: int) -> TensorInfo:
-        readers: dict[Box, None] = {}
+        links: list[Link] = []
         for wire in self._wiring.readers.at(tensor):
-            if not box.index <= wire.target.index < box.end:
-                readers[_link_target(box, wire.target)] = None
-                if len(readers) == _MAX_LINKS:
+            if box.index <= wire.target.index < box.end:
+                continue
+            if (link := self._link_from(box, wire.target)) not in links:
+                links.append(link)
+                if len(links) == _MAX_LINKS:
                     break
-        return self._tensor(tensor, self._qualified_name(box, module, tensor), tuple(map(self._link, readers)))
+        return self._tensor(tensor, self._qualified_name(box, module, tensor), tuple(links))
 
     def _captures(self, box: Box) -> list[Capture]:
         if box.kind == "root":
@@ -186,7 +204,9 @@ class Inspector:
         return [self._all_captures[rank] for rank in sorted({self._capture_ranks[tensor] for tensor in used})]
 
     def _capture(self, capture: Capture) -> TensorInfo:
-        note = f"defined in {capture.defined_in}" if capture.defined_in else "" if capture.by_ref else "has no name"
+        note = "" if capture.by_ref else "has no name"
+        if capture.defined_in:
+            note = f"defined in {capture.defined_in}"
         if capture.value is None:
             return TensorInfo(None, capture.name, capture.text or "", capture.role, note=note)
         return self._tensor(capture.value, capture.name, note=note)
@@ -251,15 +271,3 @@ def _omitted(lengths: tuple[int, ...]) -> tuple[tuple[str, int], ...]:
     return tuple(
         (name, length - MAX_LISTED) for name, length in zip(_LISTS, lengths, strict=True) if length > MAX_LISTED
     )
-
-
-def _link_target(box: Box, leaf: Box) -> Box:
-    """The box that `box` links to for a leaf: the neighbour that holds it or, in another phase, the leaf's call."""
-    if leaf.phase != box.phase:
-        return user_level(leaf)
-    seen = outer = leaf
-    while outer.parent is not None and not outer.index <= box.index < outer.end:
-        if outer.kind not in FOLDS and outer.kind != "statement":
-            seen = outer
-        outer = outer.parent
-    return seen

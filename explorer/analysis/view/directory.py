@@ -17,7 +17,7 @@ class BoxNames:
 
     @cached_property
     def modules(self) -> dict[str, Box]:
-        """The box of each module's first call. One that ran no operator is found in the box around it."""
+        """The box of each module's first call. A module that ran no operator gets the box around its call."""
         found: dict[str, Box] = {}
         calls = [(index, call) for index, call in enumerate(self._tree.graph.calls) if call.kind == "module"]
         for index, call in sorted(calls, key=lambda entry: entry[1].method is not None):

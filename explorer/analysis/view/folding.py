@@ -19,12 +19,19 @@ _MANY_OPS = 16
 Refold = Callable[[list[Box]], list[Box]]
 
 
-def fold_repeats(boxes: list[Box], sites: Sequence[Site], refold: Refold = list) -> list[Box]:
+def unchanged(boxes: list[Box]) -> list[Box]:
+    """The `Refold` that folds nothing."""
+    return boxes
+
+
+def fold_repeats(boxes: list[Box], sites: Sequence[Site], refold: Refold = unchanged) -> list[Box]:
     """The siblings with each run of equal ones replaced by a repeat. Inner loops fold before outer ones.
 
     `refold` may fold each pass of a loop further.
     """
-    while len(boxes) > 1 and (runs := shortest_runs([box.structure for box in boxes], partial(_choose, boxes, sites))):
+    while len(boxes) > 1 and (
+        runs := shortest_runs([box.structure for box in boxes], partial(_run_to_fold, boxes, sites))
+    ):
         folded: list[Box] = []
         done = 0
         for run in runs:
@@ -49,7 +56,8 @@ def _parts(boxes: list[Box], most: int) -> list[list[Box]]:
     return [boxes[len(boxes) * part // count : len(boxes) * (part + 1) // count] for part in range(count)]
 
 
-def _choose(boxes: list[Box], sites: Sequence[Site], run: Repetition, slack: int) -> Repetition | None:
+def _run_to_fold(boxes: list[Box], sites: Sequence[Site], run: Repetition, slack: int) -> Repetition | None:
+    """A `RepetitionChoice`. The run could begin up to `slack` boxes later."""
     if not _worth_folding(boxes[run.start : run.start + run.period], run.times):
         return None
 
@@ -78,6 +86,7 @@ def _earlier_iterations(body: list[Box], among: list[Box]) -> int:
 
 
 def _repeat(members: list[list[Box]], refold: Refold, passed: int) -> Box:
+    """The box of a repeat. Each member is a list of boxes, and `passed` iterations ran before the first member."""
     first = members[0]
     content: FoldContent | None = None
     if len(first) == 1:

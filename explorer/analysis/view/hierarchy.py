@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from explorer.analysis.arrays import Groups, Ids, Mask, arrays_of, id_array, object_array, where
 from explorer.analysis.view import terminals
 from explorer.analysis.view.box import Box
-from explorer.analysis.view.folding import Refold, fold_repeats, split_into_ranges
+from explorer.analysis.view.folding import Refold, fold_repeats, split_into_ranges, unchanged
 from explorer.analysis.view.keys import assign_keys
 from explorer.analysis.view.libraries import library_links
 from explorer.analysis.view.plumbing import FEW, Plumbing
@@ -39,7 +39,7 @@ class Hierarchy:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.root = _Builder(graph).build()
+        self.root = _BoxBuilder(graph).build()
         self.boxes = _number(self.root)  # each before its children
         self.modules = [box for box in self.boxes if box.kind == "module"]
         self.without_ops = [box for box in self.boxes if box.op is None and not box.size]
@@ -59,10 +59,13 @@ class Hierarchy:
     @cached_property
     def of_call(self) -> list[Box]:
         """The box of each call. A call without a box of its own is found in the box around it."""
-        own = {box.call: box for box in self.boxes if box.call is not None}
-        found: list[Box] = []
+        found = [self.root] * len(self.graph.calls)
+        for box in self.boxes:
+            if box.call is not None:
+                found[box.call] = box
         for index, call in enumerate(self.graph.calls):
-            found.append(own[index] if index in own else found[call.parent or 0])
+            if found[index] is self.root:
+                found[index] = found[call.parent or 0]
         return found
 
     @cached_property
@@ -114,17 +117,16 @@ def without_numbers(name: str) -> str:
     return _NUMBER.sub("0", name)
 
 
-class _Builder:
+class _BoxBuilder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._plumbing = Plumbing(graph)
-        self._children: defaultdict[int, list[Box]] = defaultdict(list)  # of the calls that are not yet closed
+        self._children: defaultdict[int, list[Box]] = defaultdict(list)  # by call, until it has its box
         self._hidden: defaultdict[int, list[int]] = defaultdict(list)
-        self._links = library_links(graph)
-        self._depths = [0]
-        for index, call in enumerate(graph.calls[1:], 1):
-            self._depths.append(self._depths[call.parent or 0] + (index not in self._links))
+        self._library_links = library_links(graph)
+        self._too_deep = _too_deep(graph, self._library_links)
         self._shorten = path_shortener(graph)
+        self._never_folded: set[tuple[int, ...]] = set()  # the structures of siblings that stayed as they were
         self._titles: dict[tuple[str | None, ...], tuple[str, str]] = {}
         self._failed_calls = set(enclosing_calls(graph.calls, graph.failure.call)) if graph.failure else set()
         # If no operator failed, the failing call needs a box, even an empty one, to be marked.
@@ -133,11 +135,11 @@ class _Builder:
     def build(self) -> Box:
         graph = self._graph
         self._place_ops()
-        parents = {call.parent for call in graph.calls}
+        parents = {call.parent for call in graph.calls} if graph.gaps else set()
         for gap in graph.gaps:
             self._place_gap(gap, parents)
         for index in range(len(graph.calls) - 1, 0, -1):  # children before parents
-            self._close(index)
+            self._finish_call(index)
         body, title = self._children[0], _title_of(graph)
         if len(body) == 1 and body[0].kind == "statement" and body[0].call != self._raising_call:
             self._hidden[0] += body[0].hidden
@@ -166,7 +168,7 @@ class _Builder:
             self._children[op.call].append(leaf)
 
     def _place_gap(self, gap: Gap, parents: set[int | None]) -> None:
-        """Puts it between its sources and its reader, in the innermost call that saw both."""
+        """Puts a gap's box between its sources and its reader, in the innermost call that holds both."""
         calls, reader = self._graph.calls, self._graph.ops[gap.op]
         made = max((self._graph.values[source].producer or 0 for source in gap.sources), default=gap.op)
         home, moment = reader.call, gap.op
@@ -176,19 +178,20 @@ class _Builder:
         box.reads, box.value, box.structure = gap.sources, gap.value, hash(gap.cause)
         self._children[home].append(box)
 
-    def _close(self, index: int) -> None:
+    def _finish_call(self, index: int) -> None:
         """Hands a call's box to its parent or, if the call gets no box, its children."""
         call, children = self._graph.calls[index], self._children.pop(index, [])
         parent = call.parent or 0
-        too_deep = self._depths[index] > _MAX_DEPTH and any(child.kind != "op" for child in children)
+        too_deep = index in self._too_deep and any(child.kind != "op" for child in children)
         if len(children) > 1 and not too_deep:
             children = self._arrange(call, children)
         # An optimizer step without operators keeps its box, since it shows that nothing was updated.
         if index == self._raising_call or (not children and call.kind == "call" and call.phase == "optimizer"):
             self._children[parent].append(self._box(index, call, split_into_ranges(children)))
-        elif too_deep or not children or index in self._links or self._is_wrapper(call, children):
+        elif too_deep or not children or index in self._library_links or self._is_wrapper(call, children):
             self._children[parent] += children
-            self._hidden[parent] += self._hidden.pop(index, ())
+            if index in self._hidden:
+                self._hidden[parent] += self._hidden.pop(index)
         else:
             self._children[parent].append(self._box(index, call, children))
 
@@ -205,11 +208,15 @@ class _Builder:
     def _arrange(self, call: Call, children: list[Box]) -> list[Box]:
         """A call's children in running order, with repeats and plumbing folded."""
         children.sort(key=_MOMENT)
-        if len(children) <= FEW and len(set(map(_STRUCTURE, children))) == len(children):
+        structures = tuple(map(_STRUCTURE, children))
+        if structures in self._never_folded:
             return children
         # Loops come first, or plumbing at the end of one pass would merge with that at the start of the next.
-        refold: Refold = list if call.kind == "statement" else self._plumbing.fold
-        return split_into_ranges(refold(fold_repeats(children, self._graph.sites, refold)))
+        refold: Refold = unchanged if call.kind == "statement" else self._plumbing.fold
+        folded = split_into_ranges(refold(fold_repeats(children, self._graph.sites, refold)))
+        if folded is children and len(children) <= FEW:  # too few for plumbing, so only their structures decided
+            self._never_folded.add(structures)
+        return folded
 
     def _box(self, index: int, call: Call, children: list[Box]) -> Box:
         named_by = call.kind, call.name, call.module, call.method, self._graph.calls[call.parent or 0].module
@@ -238,6 +245,15 @@ class _Builder:
         if call.method is not None:
             return f"{label}.{call.method}", ""
         return label, "" if label.strip("<>") == call.name else call.name
+
+
+def _too_deep(graph: Graph, links: set[int]) -> set[int]:
+    """The calls with more than `_MAX_DEPTH` calls around them. The library calls in `links` do not count."""
+    depths = [0]
+    for index, call in enumerate(graph.calls[1:], 1):
+        around = depths[call.parent or 0]
+        depths.append(around if index in links else around + 1)
+    return set(where(id_array(depths) > _MAX_DEPTH))
 
 
 def _drawn_ops(graph: Graph) -> Mask:

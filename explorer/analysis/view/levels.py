@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
-from explorer.analysis.view.wiring import STATE_ROLES, Wire, Wiring
+from explorer.analysis.view.wiring import Wire, Wiring
 from explorer.analysis.view.wording import TIMES, clip, plural
 from explorer.graph.meta import meta_text, shape_text
 from explorer.graph.view import Edge
@@ -47,7 +47,8 @@ class EdgeBuilder:
             if (source, target) not in main:
                 edges.append(self._bundle(source, target, list(wires.values())))
         for wire in self._leaving.pop(box, {}).values():
-            edges.append(self._line(_child_holding(box, wire.source) or box, None, wire))
+            maker = wire.source or box
+            edges.append(self._line(box if maker is box else _child_holding(box, maker), None, wire))
         return tuple(edges)
 
     def _gather(self, box: Box) -> tuple[WiresByPair, WiresByPair]:
@@ -58,19 +59,12 @@ class EdgeBuilder:
             for wire in self._wiring.entering.at(target.index):
                 if wire.source is None:
                     continue
-                source = _child_holding(box, wire.source)
-                if not self._is_bundled(wire):
+                source = _child_holding(box, wire.source) if box.index < wire.source.index < box.end else None
+                if not wire.is_bundled:
                     main[source, target].setdefault(wire.tensor, wire)
                 elif source is not None and source.size:
                     side[source, target].setdefault(wire.tensor, wire)
         return main, side
-
-    def _is_bundled(self, wire: Wire) -> bool:
-        """Saved tensors, finished gradients and state pass between phases by the hundred, so they get no lines."""
-        role = self._values[wire.tensor].role
-        if wire.kind == "saved" or role in STATE_ROLES:
-            return True
-        return wire.source is not None and wire.source.phase == "backward" and wire.target.phase != "backward"
 
     def _lines(self, box: Box, main: WiresByPair) -> list[Edge]:
         fan_out: dict[int, int] = defaultdict(int)
@@ -137,10 +131,8 @@ class EdgeBuilder:
         return plural(len(wires), "tensor")
 
 
-def _child_holding(box: Box, inner: Box | None) -> Box | None:
-    """The child of `box` that is or holds `inner`, if any does."""
-    if inner is None or not box.index < inner.index < box.end:
-        return None
+def _child_holding(box: Box, inner: Box) -> Box:
+    """The child of `box` that is or holds `inner`."""
     return box.children[bisect_right(box.children, inner.index, key=_POSITION) - 1]
 
 

@@ -33,11 +33,11 @@ class NodeBuilder:
         is_reached = np.zeros(len(graph.values), bool)
         is_reached[list(self._reached)] = True
         with_gradient = (arrays.phase == "backward") | ((arrays.phase != "optimizer") & arrays.returning(is_reached))
-        is_users = (arrays.phase == "forward") & (arrays.grad_mode != "function") & ~arrays.internal
+        is_plain = (arrays.phase == "forward") & (arrays.grad_mode != "function") & ~arrays.internal
         # For each position, how many operators of a kind lie in earlier boxes.
         self._ops = running_counts(positions, size)
         self._with_gradient = running_counts(positions[with_gradient], size)
-        self._requiring_grad = running_counts(positions[is_users & arrays.reading(arrays.requires_grad)], size)
+        self._requiring_grad = running_counts(positions[is_plain & arrays.reading(arrays.requires_grad)], size)
         self._speed = SpeedFields(tree) if graph.timing or graph.compilation else None
         self.states = StateIndex(tree)
 
@@ -46,31 +46,25 @@ class NodeBuilder:
         start, end, result = box.index, box.end, self.result(box)
         value = _NO_VALUE if result is None else self._tree.graph.values[result]
         parameters, frozen = (0, 0) if box.phase == "backward" else self.states.count(box)
-        amounts: dict[str, Any] = self._speed.of(box) if self._speed else {}
+        fields: dict[str, Any] = self._speed.of(box) if self._speed else {}
         for name, total in self._field_totals:
-            amounts[name] = total(start, end)
+            fields[name] = total(start, end)
         for name, total in self._other_totals:
             if (amount := total(start, end)) is not None:
-                amounts["measures"] = (*amounts.get("measures", ()), (name, amount))
+                fields["measures"] = (*fields.get("measures", ()), (name, amount))
+        if box in self._severities:
+            fields["severity"] = self._severities[box]
+        if self._tree.failed is not None:
+            fields["failed"] = box.holds(self._tree.failed)
+        if box.iteration:
+            fields["iteration"] = box.iteration
+        if box.phase == "forward" and box.kind in ("module", "call") and box.is_primitive:
+            fields["settings"] = layer_settings(self._tree.graph, self._tree.ops.between(start, end))
+        ops, gradient = self._ops[end] - self._ops[start], self._gradient(box, value)
         return Node(
-            box.key,
-            box.kind,
-            box.label,
-            box.caption,
-            len(box.children),
-            box.phase,
-            ops=self._ops[end] - self._ops[start],
-            parameters=parameters,
-            frozen=frozen,
-            dtype=value.dtype,
-            device=value.device,
-            gradient=self._gradient(box, value),
-            severity=self._severities.get(box),
-            iteration=box.iteration,
-            settings=self._settings(box),
-            failed=self._tree.failed is not None and box.holds(self._tree.failed),
-            **amounts,
-        )
+            box.key, box.kind, box.label, box.caption, len(box.children), box.phase, ops, parameters,
+            frozen=frozen, dtype=value.dtype, device=value.device, gradient=gradient, **fields,
+        )  # fmt: skip
 
     def result(self, box: Box) -> int | None:
         """The tensor that best stands for what a box made."""
@@ -91,11 +85,6 @@ class NodeBuilder:
             return None
         return op.outputs[0] if op.outputs else None
 
-    def _settings(self, box: Box) -> str:
-        if box.kind not in ("module", "call") or box.phase != "forward" or not box.is_primitive:
-            return ""
-        return layer_settings(self._tree.graph, self._tree.ops.between(box.index, box.end))
-
     def _gradient(self, box: Box, result: Value) -> Literal["flows", "cut", "none"]:
         if self._with_gradient[box.end] > self._with_gradient[box.index] or box.value in self._reached:
             return "flows"
@@ -104,7 +93,7 @@ class NodeBuilder:
 
 
 class StateIndex:
-    """The parameters and buffers of each box, as positions in `Graph.states`. Tied ones count once."""
+    """The parameters and buffers of each box, as positions in `Graph.states`. Tied weights count once."""
 
     def __init__(self, tree: Hierarchy) -> None:
         graph = self._graph = tree.graph
@@ -118,7 +107,7 @@ class StateIndex:
         self._used: Groups[int] = Groups(len(tree.boxes), tree.op_positions[ops[is_state]], state_of[inputs[is_state]])
 
     def of(self, box: Box) -> Iterable[int]:
-        """All that a module owns, whether used or not; for any other box, those that it used."""
+        """For a module, all the states that it owns, used or not. For any other box, the states that it used."""
         if box.kind == "root":
             return range(len(self._graph.states))
         if box.kind == "module":

@@ -22,23 +22,23 @@ class NoticeIndex:
         self._tree, self._directory = tree, directory
         self._shorten = path_shortener(tree.graph)
         self._findings = findings(tree.graph)  # worst first
-        self.worst: dict[Box, Severity] = {}  # for each box that holds any
-        self._places: list[tuple[int, int]] = []
+        self.worst: dict[Box, Severity] = {}  # for each box that holds any finding
+        self._positions: list[tuple[int, int]] = []  # of each finding: that of its box, and its own
         for position, finding in enumerate(self._findings):
-            place = self._place(finding) or tree.root
-            self._places.append((place.index, position))
+            place = self._box_of(finding) or tree.root
+            self._positions.append((place.index, position))
             box: Box | None = place
             while box is not None and box not in self.worst:
                 self.worst[box] = finding.severity
                 box = box.parent
-        self._places.sort()
+        self._positions.sort()
 
     def inside(self, box: Box) -> list[Notice]:
         """The notices of a box and all that it holds."""
         if box not in self.worst:
             return []
-        first, end = (bisect_left(self._places, (index, 0)) for index in (box.index, box.end))
-        found = (self._findings[at] for at in sorted(position for _, position in self._places[first:end]))
+        first, end = (bisect_left(self._positions, (index, 0)) for index in (box.index, box.end))
+        found = (self._findings[at] for at in sorted(position for _, position in self._positions[first:end]))
         return [self.notice(group) for group in grouped(found)]
 
     def coverage(self) -> Coverage:
@@ -46,17 +46,17 @@ class NoticeIndex:
         return coverage(self._tree.graph, self._findings)
 
     def notice(self, group: list[Finding]) -> Notice:
-        """A notice that links to the innermost box around the whole group or, if that is the root, to the first's."""
+        """A notice that links to the innermost box around the whole group or, failing that, to the first finding."""
         finding = joined(self._tree.graph, group)
-        places = [self._place(member) or self._tree.root for member in group]
+        places = [self._box_of(member) or self._tree.root for member in group]
         key = next((box for box in places[0].lineage() if all(map(box.holds, places))), places[0]).key or None
         site = None if finding.site is None else self._tree.graph.sites[finding.site]
         return Notice(finding.kind, finding.severity, self._shorten(finding.message), key, site)
 
-    def _place(self, finding: Finding) -> Box | None:
+    def _box_of(self, finding: Finding) -> Box | None:
         if finding.op is not None:
             box, kind = self._tree.of_op[finding.op], KINDS.get(finding.kind)
-            return _call_of_loop(box) if kind and kind.topic == "update" else box
+            return _training_call_around(box) if kind and kind.topic == "update" else box
         if finding.kind == "error" and self._tree.failed is not None:
             return self._tree.failed
         path = finding.module or ""
@@ -65,7 +65,7 @@ class NoticeIndex:
         return self._directory.modules.get(path)
 
 
-def _call_of_loop(box: Box) -> Box:
+def _training_call_around(box: Box) -> Box:
     """The `backward()`, `step()` or clipping around an operator. A mistake in their order is not inside them."""
     phase = [outer for outer in box.lineage() if outer.phase != "forward" and outer.kind not in FOLDS]
     return phase[-1] if phase else user_level(box)

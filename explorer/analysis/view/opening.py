@@ -1,27 +1,51 @@
 """Chooses the first view: the problem if there is one, and otherwise the main module with one repeated block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from explorer.analysis.arrays import arrays_of
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.wiring import user_level
-from explorer.graph.view import Node
+from explorer.graph.findings import is_nan_stop
+from explorer.graph.view import Node, Notice
 
 _FEW_PARTS = 4  # in a block with fewer children, the main one is opened too
 _MOST = 0.8  # the share of a block's operators that makes a child its main one
 _MAX_SHOWN = 28  # boxes; about what stays readable in a notebook's output
-_TOO_FEW = 8  # boxes; a view of these would say too little, so it may be opened to twice the usual size
+_TOO_FEW = 8  # boxes; a view this small says too little, so it may grow to twice `_MAX_SHOWN`
 
 
-def problem_view(problem: Box) -> tuple[list[Box], Box]:
-    """The boxes to open, outermost first, to show the call that holds a problem, and that call."""
+class FirstView(NamedTuple):
+    """The boxes to open, outermost first, the box to centre on, and the box to select."""
+
+    open: list[Box]
+    focus: Box | None
+    selection: Box | None = None
+
+
+def first_view(tree: Hierarchy, notices: Sequence[Notice], node: Callable[[Box], Node]) -> FirstView:
+    """The view of the call that holds the worst problem or, without a problem, of the main module."""
+    problem = _worst_problem(tree, notices)
+    if problem is None or problem is tree.root:
+        return main_view(tree, tree.root, node)
     call = user_level(problem)
-    return list(call.lineage())[:0:-1], call
+    # A bare `raise` took no tensors, so select the module around it, whose inputs show the shapes.
+    informative = (box for box in call.lineage() if box.reads or (box.size and (box is call or box.kind == "module")))
+    return FirstView(call.ancestors(), call, next(informative, call))
 
 
-def main_view(tree: Hierarchy, start: Box, node: Callable[[Box], Node]) -> tuple[list[Box], Box | None]:
-    """The boxes to open inside `start`, outermost first, and the repeated block or inner loop among them, if any."""
+def _worst_problem(tree: Hierarchy, notices: Sequence[Notice]) -> Box | None:
+    """The box of the NaN that stopped the code, or else of the exception, or else of the worst warning."""
+    placed = [(notice, tree.by_key[notice.key]) for notice in notices if notice.key]
+    nans = [box for notice, box in placed if notice.kind == "non_finite"]
+    if nans and any(map(is_nan_stop, tree.graph.findings)):
+        return nans[0]
+    return tree.failed or next((box for notice, box in placed if notice.severity != "info"), None)
+
+
+def main_view(tree: Hierarchy, start: Box, node: Callable[[Box], Node]) -> FirstView:
+    """The view along the main path inside `start`. It centres on the repeated block or inner loop, if there is one."""
     opened: list[Box] = []
     block: Box | None = None
     box, shown = start, len(start.children)
@@ -45,8 +69,8 @@ def main_view(tree: Hierarchy, start: Box, node: Callable[[Box], Node]) -> tuple
         is_inner_loop = len(path) > 1 and block is not inner and any(above.kind == "module" for above in opened)
         opened += path
         if is_inner_loop:  # as in `generate`: open one iteration, but not the model inside it
-            return opened, inner
-    return opened, block
+            return FirstView(opened, inner)
+    return FirstView(opened, block)
 
 
 def _is_torchs_own(tree: Hierarchy, box: Box) -> bool:
@@ -70,7 +94,7 @@ def _hides_layers(block: Box, around: Box, part: Box) -> bool:
 
 
 def _holds_layers(tree: Hierarchy, repeat: Box) -> bool:
-    """Whether its members are a model's blocks, rather than passes of a loop that calls one module again."""
+    """Whether a repeat's members are a model's blocks, rather than passes of a loop that calls one module again."""
     first, last = repeat.children[0], repeat.children[-1]
     return first.kind == "module" and tree.module_of(first) != tree.module_of(last)
 

@@ -16,7 +16,7 @@ class Repetition(NamedTuple):
         return self.start + self.period * self.times
 
 
-# Given a run and how many items later it could begin instead, gives the run to take, or None to leave it.
+# Given a run and how many items later it could begin instead, gives the run to fold, or None to skip the run.
 RepetitionChoice = Callable[[Repetition, int], Repetition | None]
 
 

@@ -6,7 +6,7 @@ from operator import or_
 
 import numpy as np
 
-from explorer.analysis.arrays import NO_ID, Groups, Ids, Mask, arrays_of, where
+from explorer.analysis.arrays import NO_ID, Groups, Ids, Mask, arrays_of, id_array, mask, where
 from explorer.analysis.view.box import FOLDS, Box, enclose
 from explorer.analysis.view.folding import split_into_ranges
 from explorer.analysis.view.wording import clip, plural, short_op
@@ -27,7 +27,7 @@ class Plumbing:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         arrays, of_op = arrays_of(graph), _op_flags(graph)
-        of_call = np.array([0 if call.kind == "call" or call.method else _REAL_WORK for call in graph.calls])
+        of_call = id_array([0 if call.kind == "call" or call.method else _REAL_WORK for call in graph.calls])
         np.bitwise_or.at(of_call, arrays.call[~arrays.internal], of_op[~arrays.internal])
         self._of_op: list[int] = of_op.tolist()
         self._of_call: list[int] = of_call.tolist()
@@ -75,8 +75,8 @@ class Plumbing:
 def _op_flags(graph: Graph) -> Ids:
     """The flags of each operator."""
     arrays = arrays_of(graph)
-    is_index = np.array([_is_index(value) for value in graph.values], bool)
-    flags = np.where([_only_reshapes(op) for op in graph.ops], 0, _COMPUTES)
+    is_index = mask(list(map(_is_index, graph.values)))
+    flags = np.where(mask(list(map(_only_reshapes, graph.ops))), 0, _COMPUTES)
     carries_data = _carrying_data(graph, is_index)
     flags[carries_data] |= _CARRIES_DATA
     flags[~carries_data & (arrays.reading(is_index) | arrays.returning(is_index))] |= _TOUCHES_INDICES
@@ -93,7 +93,7 @@ def _carrying_data(graph: Graph, is_index: Mask) -> Mask:
     is_data = (((arrays.producer == NO_ID) & ~is_fixed) | arrays.requires_grad) & ~is_index
     carries: Mask = (arrays.phase == "backward") | (arrays.phase == "optimizer") | arrays.returning(is_data)
     data = set(where(is_data | (arrays.made_by(carries) & ~is_index)))
-    candidates = np.flatnonzero((arrays.producer != NO_ID) & ~is_index)
+    candidates = np.flatnonzero(arrays.made_by(~carries) & ~is_index)
     made: Groups[int] = Groups(len(graph.ops), arrays.producer[candidates], candidates)
     for index in where(~carries):
         op = graph.ops[index]

@@ -19,7 +19,7 @@ _Entry = tuple[str, str]  # the text of a box, and the path of the module that i
 
 
 class SearchIndex:
-    """The searchable text of every box. Most boxes share theirs with many others, so each text is tried once."""
+    """The searchable text of every box. Most boxes share their text with others, so each text is tried once."""
 
     def __init__(self, tree: Hierarchy, inspector: Inspector) -> None:
         graph, self._boxes = tree.graph, tree.boxes
@@ -106,7 +106,8 @@ def _matcher(query: str) -> Callable[[str, str], object]:
 def _word(word: str) -> re.Pattern[str]:
     """`h[5]` also finds `h.5`, and neither finds `h.50`."""
     forms = [word, re.sub(r"(?<=[a-z0-9_\]])\[([0-9]+)\]", r".\1", word)]
-    return re.compile("|".join(re.escape(form) + "(?![0-9])" * bool(re.search(r"\.[0-9]+$", form)) for form in forms))
+    endings = ["(?![0-9])" if re.search(r"\.[0-9]+$", form) else "" for form in forms]
+    return re.compile("|".join(re.escape(form) + ending for form, ending in zip(forms, endings, strict=True)))
 
 
 def _plain(text: str) -> str:

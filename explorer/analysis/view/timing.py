@@ -27,7 +27,9 @@ def wall_time(tree: Hierarchy) -> WallTime | None:
 
     def key_of(line: Line) -> str | None:
         box = boxes.get((line.site.file, line.site.line)) if line.site else None
-        return box.key if box else None if line.op is None else tree.of_op[line.op].key
+        if box is None and line.op is not None:
+            box = tree.of_op[line.op]
+        return box.key if box else None
 
     source = tuple(
         SourceLine(
@@ -50,21 +52,18 @@ class SpeedFields:
     """The fields of a `Node` that only `--time` and `--compile` fill."""
 
     def __init__(self, tree: Hierarchy) -> None:
-        graph = self._graph = tree.graph
-        self._breaks = sorted(tree.of_op[op].index for _, op in breaks(graph) if op is not None)
-        ops = [(box.index, graph.ops[box.op].graph) for box in tree.boxes if graph.compilation and box.op is not None]
-        self._positions, self._graphs = [position for position, _ in ops], [number for _, number in ops]
+        self._tree = tree
+        self._breaks = sorted(tree.of_op[op].index for _, op in breaks(tree.graph) if op is not None)
 
     def of(self, box: Box) -> dict[str, Any]:
         """A box's wall time, the graphs of its operators, and its breaks."""
-        graph, fields = self._graph, dict[str, Any]()
+        graph, fields = self._tree.graph, dict[str, Any]()
         if graph.timing and box.kind == "root":
             fields["wall_seconds"] = sum(wall_parts(graph).values())
         elif graph.timing and box.call is not None:
             fields["wall_seconds"] = graph.calls[box.call].wall_seconds
         if graph.compilation:
-            start, end = (bisect.bisect_left(self._positions, index) for index in (box.index, box.end))
-            fields["graph"] = _graphs_text(set(self._graphs[start:end]))
+            fields["graph"] = _graphs_text({graph.ops[op].graph for op in self._tree.ops.between(box.index, box.end)})
             fields["breaks"] = bisect.bisect_left(self._breaks, box.end) - bisect.bisect_left(self._breaks, box.index)
         return fields
 
@@ -73,4 +72,6 @@ def _graphs_text(numbers: set[int | None]) -> str | None:
     graphs = numbers - {None}
     if len(graphs) > 1:
         return "several graphs"
-    return None if not graphs else "partly compiled" if None in numbers else f"graph {graphs.pop()}"
+    if not graphs:
+        return None
+    return "partly compiled" if None in numbers else f"graph {graphs.pop()}"

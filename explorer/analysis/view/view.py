@@ -16,7 +16,7 @@ from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.levels import EdgeBuilder
 from explorer.analysis.view.nodes import NodeBuilder
 from explorer.analysis.view.notices import NoticeIndex
-from explorer.analysis.view.opening import main_view, problem_view
+from explorer.analysis.view.opening import first_view, main_view
 from explorer.analysis.view.overlay import spread
 from explorer.analysis.view.search import SearchIndex
 from explorer.analysis.view.timing import wall_time
@@ -41,7 +41,7 @@ class View:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._cache = GraphCache(graph)
-        self._made: dict[Box, Node] = {}
+        self._known_nodes: dict[Box, Node] = {}
 
     @cached_property
     def tree(self) -> Hierarchy:
@@ -58,7 +58,7 @@ class View:
 
     def main_path(self, key: str) -> tuple[str, ...]:
         """The keys of the boxes inside this one that a first view of it would open."""
-        return tuple(box.key for box in main_view(self.tree, self._box(key), self._node)[0])
+        return tuple(box.key for box in main_view(self.tree, self._box(key), self._node).open)
 
     def node(self, key: str) -> Node:
         """A box as its parent shows it."""
@@ -117,12 +117,12 @@ class View:
 
     def search(self, query: str) -> tuple[Hit, ...]:
         """The first 200 boxes whose name, operator, shape or dtype have all the query's words, or match a `/regex/`."""
-        found = self._index.find(query)
+        found = self._search_index.find(query)
         return tuple(Hit(box.key, box.label, box.caption, path_to(box), box.innermost_iteration) for box in found)
 
     def search_table(self, opened: Container[str]) -> SearchTable:
         """What a page needs to search the levels that have these keys."""
-        return self._index.table(opened)
+        return self._search_index.table(opened)
 
     def related(self, key: str, direction: Literal["upstream", "downstream"]) -> tuple[str, ...]:
         """The keys of all the boxes that hold something that this box depends on, or that depends on it."""
@@ -149,34 +149,27 @@ class View:
         return self.tree.by_key[self.locate(key)] if box is None else box
 
     def _node(self, box: Box) -> Node:
-        if (node := self._made.get(box)) is None:
-            node = self._made[box] = self._nodes.of(box)
+        if (node := self._known_nodes.get(box)) is None:
+            node = self._known_nodes[box] = self._nodes.of(box)
         return node
 
     @cached_property
     @gc_paused()
     def _overview(self) -> Overview:
         notices = tuple(self._notices.inside(self.tree.root))
-        overview = Overview(self._node(self.tree.root), notices=notices, coverage=self._notices.coverage())
-        overview = replace(overview, peak_bytes=peak_bytes(self.graph), peak_notes=tuple(peak_notes(self.graph)))
-        overview = replace(overview, wall_time=wall_time(self.tree))
-        is_bad = any(map(is_nan_stop, self.graph.findings))
-        if (history := self.graph.history) and self.graph.steps:
-            stopped_at = max(history[-1].step + 1, self.graph.steps[-1].number) if is_bad else None
-            overview = replace(overview, history=History(history, stopped_at))
-        problems = (self.tree.by_key[n.key] for n in notices if n.key and n.severity != "info")
-        nans = (self.tree.by_key[n.key] for n in notices if is_bad and n.key and n.kind == "non_finite")
-        problem = next(nans, None) or self.tree.failed or next(problems, None)
-        if problem is None or problem is self.tree.root:
-            opened, focus = main_view(self.tree, self.tree.root, self._node)
-            return replace(overview, open=tuple(box.key for box in opened), focus=focus.key if focus else None)
-        opened, call = problem_view(problem)
-        # A bare `raise` took no tensors, so select the module around it, whose inputs show the shapes.
-        informative = (
-            box for box in call.lineage() if box.reads or (box.size and (box is call or box.kind == "module"))
+        first = first_view(self.tree, notices, self._node)
+        return Overview(
+            self._node(self.tree.root),
+            open=tuple(box.key for box in first.open),
+            focus=first.focus.key if first.focus else None,
+            selection=first.selection.key if first.selection else None,
+            notices=notices,
+            coverage=self._notices.coverage(),
+            history=_history(self.graph),
+            peak_bytes=peak_bytes(self.graph),
+            peak_notes=tuple(peak_notes(self.graph)),
+            wall_time=wall_time(self.tree),
         )
-        selection = next(informative, call).key
-        return replace(overview, open=tuple(box.key for box in opened), focus=call.key, selection=selection)
 
     @cached_property
     def _directory(self) -> BoxNames:
@@ -203,6 +196,15 @@ class View:
         return Inspector(self.tree, self._wiring, self._nodes.states)
 
     @cached_property
-    def _index(self) -> SearchIndex:
+    def _search_index(self) -> SearchIndex:
         with gc_paused():
             return SearchIndex(self.tree, self._inspector)
+
+
+def _history(graph: Graph) -> History | None:
+    """The steps that `until="nan"` watched, if any."""
+    if not (graph.history and graph.steps):
+        return None
+    if not any(map(is_nan_stop, graph.findings)):
+        return History(graph.history)
+    return History(graph.history, stopped_at=max(graph.history[-1].step + 1, graph.steps[-1].number))

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from explorer.analysis.arrays import NO_ID, Groups, Ids, arrays_of, id_array, object_array, where
+from explorer.analysis.arrays import NO_ID, Groups, Ids, Mask, arrays_of, id_array, mask, object_array, where
 from explorer.analysis.uses import tensor_uses
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.hierarchy import Hierarchy
@@ -24,6 +24,8 @@ class Wire(msgspec.Struct, gc=False):
     tensor: int
     kind: EdgeKind
     argument: str = ""
+    # Saved tensors, finished gradients and state pass between phases by the hundred, so they share one line.
+    is_bundled: bool = False
 
 
 class Wiring:
@@ -49,18 +51,21 @@ class Wiring:
         boxes = object_array([*tree.boxes, None])  # `NO_ID` picks the None
         self.makers: list[Box | None] = boxes[makers].tolist()  # by tensor
 
-        self._targets, self._tensors, self._kinds, arguments = self._columns()
+        in_backward = mask([box.phase == "backward" for box in tree.boxes])
+        self._targets, self._tensors, self._kinds, arguments = self._columns(in_backward)
         self._sources = makers[self._tensors]
-        columns = boxes[self._sources], boxes[self._targets], self._tensors, self._kinds, arguments
+        is_state = mask([value.role in STATE_ROLES for value in graph.values])[self._tensors]
+        leaves_backward = in_backward[self._sources] & ~in_backward[self._targets] & (self._sources != NO_ID)
+        is_bundled = (self._kinds == "saved") | is_state | leaves_backward
+        columns = boxes[self._sources], boxes[self._targets], self._tensors, self._kinds, arguments, is_bundled
         self._wires = object_array(list(map(Wire, *(column.tolist() for column in columns))))
 
-    def _columns(self) -> tuple[Ids, Ids, NDArray[Any], NDArray[Any]]:
+    def _columns(self, in_backward: Mask) -> tuple[Ids, Ids, NDArray[Any], NDArray[Any]]:
         """The wires' targets, tensors, kinds and arguments, sorted by the position of the target."""
         tree, arrays, uses = self._tree, arrays_of(self._tree.graph), tensor_uses(self._tree.graph)
-        tensors, kinds = id_array(self.originals)[uses.tensor], uses.kind.copy()
+        tensors, kinds = id_array(self.originals)[uses.tensor], uses.kind
         is_fetched = (tensors != uses.tensor) & (arrays.role != "gradient")[tensors]
-        in_backward = np.array([box.phase == "backward" for box in tree.boxes])[tree.op_positions]
-        kinds[is_fetched & in_backward[uses.target]] = "saved"
+        kinds[is_fetched & in_backward[tree.op_positions[uses.target]]] = "saved"
 
         drawn = tree.is_drawn[uses.target]
         reads = [(box.index, self.originals[tensor]) for box in tree.without_ops for tensor in box.reads]

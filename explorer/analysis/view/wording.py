@@ -43,7 +43,8 @@ def plural(count: int, noun: str) -> str:
     >>> plural(1, "op"), plural(1200, "box")
     ('1 op', '1,200 boxes')
     """
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("x") else "s")
+    ending = "es" if noun.endswith("x") else "s"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}{ending}"
 
 
 @lru_cache(maxsize=4096)

@@ -15,8 +15,8 @@ from explorer.runtime.recording.records import ModuleReturn
 
 
 def infer_borders(tree: CallTree, ops: list[Op], returns: list[ModuleReturn], table: TensorTable) -> None:
-    """Fill them in."""
-    unhooked = {call for frame, call in tree.boxes.items() if frame.code.kind != "module"}
+    """Set the inputs and outputs of those calls in `tree`."""
+    unhooked = {call for frame, call in tree.module_calls.items() if frame.code.kind != "module"}
     if not unhooked:
         return
     inside: dict[int, list[int]] = defaultdict(list)

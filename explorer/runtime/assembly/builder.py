@@ -5,11 +5,13 @@ import math
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from explorer.graph.causes import classified
 from explorer.graph.file import encodable
 from explorer.graph.model import Failure, Graph, Op, Rule, Storage
+from explorer.graph.products import may_multiply
 from explorer.runtime._torch.autograd import ACCUMULATE, is_opaque
 from explorer.runtime.assembly import flops
 from explorer.runtime.assembly.borders import infer_borders
@@ -39,8 +41,8 @@ class Assembly:
         self._tree = CallTree(name)
         self._ops: list[Op] = []
         self._flops: dict[Any, int | None] = {}
-        self._last_inside: dict[int, tuple[int, int]] = {}  # by a Function's sequence number: its last op, and call
-        self._forward: list[tuple[int, int]] = []  # (the sequence counter, op) outside backward
+        self._last_inside: dict[int, tuple[int, int]] = {}  # by a Function's sequence_nr: its last op, its call
+        self._forward: list[tuple[int, int]] = []  # autograd's sequence_nr and the id of each op outside backward
 
         self._add_ops()
         failure = self._failure()
@@ -54,7 +56,7 @@ class Assembly:
             else box_manual_updates(self._tree, self._ops, table.values, storages)
         )
         divide_by_parameter(self._tree, self._ops, table, log.owners)
-        optimizers = optimizers_of(log, self._tree.sites)
+        optimizers = optimizers_of(log, self._tree)
         compilation = compilation_of(log, self._tree, self._ops)
         waits, timing = waits_of(log, self._tree, self._ops), timing_of(log, self._tree)
         self.graph = Graph(
@@ -103,17 +105,17 @@ class Assembly:
 
     def _op(self, index: int, record: OpRecord) -> Op:
         tree, operator, details = self._tree, record.operator, record.details
+        recipe, tensors = self.recipes[index], self._log.tensors
         if not record.outputs:  # it raised, or an interrupt came before its results were all noted
             details = replace(details, results=(), writes=(), internal=False)
-        forward_op = self._differentiate(record) if record.running or tree.differentiating is not None else None
-        call, context = tree.locate(record.frame, record.instruction, operator.name.split(".")[1])
+        forward_op = self._differentiated_op(record) if record.running or tree.differentiating is not None else None
+        call, context = tree.locate(record.frame, record.instruction, operator.name)
         phase = "backward" if record.running and context.phase == "forward" else context.phase
         if phase != "backward":
             self._forward.append((record.sequence_nr, index))
         if self._log.autograd.function_calls and (record.grad_mode == "function" or record.node is None):
             self._note_function(index, call)
-        recipe, tensors = self.recipes[index], self._log.tensors
-        results = details.results if details.results is not None else (0,) if record.outputs else ()
+        results = (0,) if details.results is None else details.results
         view = operator.view and bool(record.outputs) and tensors[record.outputs[0]].storage.writer != index
         site = self._ops[forward_op] if forward_op is not None and record.frame.code.kind == "engine" else context
         return Op(
@@ -134,14 +136,14 @@ class Assembly:
             view=view,
             internal=details.internal,
             opaque=record.node is not None and is_opaque(record.node),
-            flops=0 if view else self._count_flops(record, recipe, results),
+            flops=self._count_flops(record, recipe, results) if may_multiply(operator.name) and not view else 0,
             seconds=self._log.measures.seconds.get(index),
             expression=site.expression,
             backward_site=None if site is context else context.user_site,
             read=details.read if type(details.read) is float and math.isfinite(details.read) else None,
         )
 
-    def _differentiate(self, record: OpRecord) -> int | None:
+    def _differentiated_op(self, record: OpRecord) -> int | None:
         """The operator whose gradient this one helps to compute. Tells the tree which call to mirror."""
         key, tree = record.running, self._tree
         if key is not None and key.name == ACCUMULATE:
@@ -161,6 +163,7 @@ class Assembly:
         return op
 
     def _note_function(self, op: int, call: int | None) -> None:
+        """Note an operator as the latest inside each `autograd.Function` call around it."""
         while call is not None:
             function_call = self._tree.function_calls.get(call)
             if function_call is not None and function_call.function is not None:
@@ -197,9 +200,10 @@ class Assembly:
         return failure if raised.is_raise_statement and raised.type != "OutOfMemoryError" else classified(failure)
 
     def _storages(self) -> tuple[Storage, ...]:
-        counts = [record.freed for record in self._log.ops]
-        moments = {storage: bisect.bisect_right(counts, position) for position, storage in enumerate(self._log.freed)}
-        return tuple(Storage(storage.nbytes, moments.get(storage.id)) for storage in self._log.storages)
+        counts = [record.freed for record in self._log.ops]  # how many storages had been freed before each operator
+        moments = np.searchsorted(counts, np.arange(len(self._log.freed)), side="right").tolist()
+        freed = dict(zip(self._log.freed, moments, strict=True))
+        return tuple([Storage(storage.nbytes, freed.get(storage.id)) for storage in self._log.storages])
 
     def _rules(self) -> tuple[tuple[str, Rule], ...]:
         operators = dict.fromkeys(recipe.operator for recipe in self.recipes)

@@ -26,7 +26,7 @@ _GENERATED = "GeneratedBackwardFor_"  # the Function behind a library's custom o
 
 
 class CallContext(msgspec.Struct, gc=False):
-    """What holds for the code in one frame, or at one of its instructions."""
+    """The call, phase, module and line that the code in one frame, or at one of its instructions, belongs to."""
 
     call: int
     phase: Phase
@@ -41,7 +41,7 @@ class CallContext(msgspec.Struct, gc=False):
 
 
 class CallTree:
-    """Grows as it is asked for the call of each operator, in running order."""
+    """The calls of a graph. They are added as `locate` is asked for the call of each operator, in running order."""
 
     def __init__(self, name: str) -> None:
         self.calls: list[Call] = [Call("root", name, None, 0)]
@@ -49,41 +49,41 @@ class CallTree:
         self.function_calls: dict[int, FunctionCall] = {}  # by call
         self.moment = 0
         self.differentiating: int | None = None  # the forward call whose gradient the engine is computing
-        self.boxes: dict[FrameRecord, int] = {}  # the call that each module's frame began
+        self.module_calls: dict[FrameRecord, int] = {}  # the call that each module's frame began
         self.opened: dict[FrameRecord, int] = {}  # the call that each frame began, if it began one
         self._contexts: dict[FrameRecord, CallContext] = {}
         self._expressions: dict[tuple[int, int], tuple[int | None, str | None]] = {}
         self._positions: dict[tuple[int, object], int] = {}  # numbers the user's expressions
         self._mirrors: dict[tuple[int, int], int] = {}
-        self._last_calls: dict[FrameRecord, tuple[int, int]] = {}  # by frame: its last instruction and that one's call
+        self._last_calls: dict[FrameRecord, tuple[int, int]] = {}  # by frame: its latest instruction and call
+        # The latest statement of the traced block: its source, its latest instruction and callee, and its call.
         self._statement: tuple[Any, int, FrameRecord | None, int] = (None, -1, None, 0)
         self._children: dict[OwnerRecord, dict[OwnerRecord, list[str]]] = {}
         self._call_counts: Counter[tuple[int, OwnerRecord]] = Counter()
 
-    def locate(self, frame: FrameRecord, instruction: int, fallback: str) -> tuple[int, CallContext]:
-        """The call that an operator at this instruction belongs to. Without source it is named `fallback`."""
-        context = self._at(frame, instruction, None)
+    def locate(self, frame: FrameRecord, instruction: int, operator: str) -> tuple[int, CallContext]:
+        """The call that an operator at this instruction belongs to. Without source it is named after `operator`."""
+        context = self._context_at(frame, instruction, None)
         if context.label_from is None:
             return context.call, context
         frame, at = context.label_from
-        run = self._last_calls.get(frame)
         # The operators of one expression share a box, unless something else came between them.
-        if run is None or run[0] != at or run[1] != len(self.calls) - 1:
-            site, label = self._expression(frame, at)
-            run = self._last_calls[frame] = (
-                at,
-                self.add("call", label or fallback, context.call, context.phase, site=site),
-            )
-        return run[1], context
+        call = len(self.calls) - 1
+        if self._last_calls.get(frame) != (at, call):
+            site, label = self._site_and_label(frame, at)
+            name = label or (operator.split(".")[1] if "." in operator else operator)
+            call = self.add("call", name, context.call, context.phase, site=site)
+            self._last_calls[frame] = at, call
+        return call, context
 
     def add_idle_step(self, step: OptimizerStep) -> None:
         """Add the call of an optimizer's step that issued no operator."""
-        context = self._at(step.frame, step.instruction, step.frame)
-        name = self._name(step.frame, context, f"{text_of(step.optimizer.path)}.step")
+        context = self._context_at(step.frame, step.instruction, step.frame)
+        name = self._call_name(step.frame, context, f"{text_of(step.optimizer.path)}.step")
         self.add("call", f"{name}()", context.call, "optimizer", site=context.site, action="step")
 
     def context_of(self, frame: FrameRecord) -> CallContext:
-        """What holds throughout a frame."""
+        """The context of all the code in a frame."""
         pending = []
         above: FrameRecord | None = frame
         while above is not None and above not in self._contexts:
@@ -122,17 +122,17 @@ class CallTree:
     def expression_at(self, code: CodeType, instruction: int) -> tuple[int | None, int]:
         """The site of an instruction of the user's, and the number of its expression."""
         site = source_of(code).expression(instruction).site
-        return None if site is None else self.site_id(site), self._number(code, instruction)
+        return None if site is None else self.site_id(site), self._expression_number(code, instruction)
 
-    def _expression(self, frame: FrameRecord, instruction: int) -> tuple[int | None, str | None]:
+    def _site_and_label(self, frame: FrameRecord, instruction: int) -> tuple[int | None, str | None]:
         key = id(frame.code), instruction
         if key not in self._expressions:
             site, _, label, _ = source_of(frame.code.code).expression(instruction)
-            self._expressions[key] = None if site is None else self.sites.setdefault(site, len(self.sites)), label
+            self._expressions[key] = None if site is None else self.site_id(site), label
         return self._expressions[key]
 
-    def _at(self, frame: FrameRecord, instruction: int, callee: FrameRecord | None) -> CallContext:
-        """What holds at one instruction of a frame, which is running an operator or calling `callee`."""
+    def _context_at(self, frame: FrameRecord, instruction: int, callee: FrameRecord | None) -> CallContext:
+        """The context at one instruction of a frame, which is running an operator or calling `callee`."""
         context = self._contexts.get(frame) or self.context_of(frame)
         code = frame.code
         if code.kind == "engine" and self.differentiating is not None:
@@ -141,12 +141,12 @@ class CallTree:
             return (
                 replace(context, label_from=(frame, instruction), is_entering=False) if context.shows_calls else context
             )
-        site = self._expression(frame, instruction)[0]
+        site = self._site_and_label(frame, instruction)[0]
         if callee is not None and code.origin == "library" and code.is_decorator:  # its line would say nothing
             site = context.site
         user_site, expression = context.user_site, context.expression
         if code.origin == "user":
-            user_site, expression = site, self._number(code.code, instruction)
+            user_site, expression = site, self._expression_number(code.code, instruction)
         call = self._statement_at(frame, instruction, callee) if code.kind == "root" else context.call
         if context.shows_calls or (callee is None and context.phase != "optimizer"):
             return CallContext(
@@ -154,7 +154,7 @@ class CallTree:
             )
         return replace(context, call=call, site=site, user_site=user_site, shows_calls=False, expression=expression)
 
-    def _number(self, code: CodeType, instruction: int) -> int:
+    def _expression_number(self, code: CodeType, instruction: int) -> int:
         """An expression's number. It goes by position, since Python may run one call from two instructions."""
         key = id(code), source_of(code).position(instruction)
         return self._positions.setdefault(key, len(self._positions))
@@ -166,28 +166,33 @@ class CallTree:
         last, last_instruction, last_callee, call = self._statement
         again = instruction < last_instruction or (instruction == last_instruction and callee is not last_callee)
         if statement != last or again:  # a loop runs a statement anew
-            site = self.sites.setdefault(statement[0], len(self.sites))
+            site = self.site_id(statement[0])
             call = self.add("statement", statement[1], 0, "forward", site=site)
         self._statement = statement, instruction, callee, call
         return call
 
     def _enter(self, frame: FrameRecord) -> CallContext:
+        """The context of a frame that is seen for the first time. If the frame begins a call, this adds the call."""
         code, function_call = frame.code, frame.function_call
         if code.kind == "root" or frame.parent is None:
             return CallContext(0, "forward", shows_calls=code.origin != "machinery")
-        caller = self._at(frame.parent, frame.called_at, frame)
+        caller = self._context_at(frame.parent, frame.called_at, frame)
         context, count = replace(caller, shows_calls=False), len(self.calls)
         if frame.module is not None and self._begins_module(frame, caller):
             self._open_module(frame, frame.module, context)
         elif function_call is not None and function_call.function is not None:
-            self._open(context, "function", function_call.function.__name__.removeprefix(_GENERATED))
-        elif (optimizer := _stepping(frame)) and caller.phase != "optimizer":
+            self._open_call(context, "function", function_call.function.__name__.removeprefix(_GENERATED))
+        elif (optimizer := _optimizer_name(frame)) and caller.phase != "optimizer":
             context.phase = "optimizer"
             action: Action | None = "zero_grad" if code.code.co_name == "zero_grad" else "step"
-            self._open(context, "call", f"{self._name(frame, caller, f'{optimizer}.{action}')}()", action=action)
+            self._open_call(
+                context, "call", f"{self._call_name(frame, caller, f'{optimizer}.{action}')}()", action=action
+            )
         elif code.kind == "backward" and not (caller.phase == "backward" and caller.is_entering):
             context.phase = "backward"
-            self._open(context, "call", f"{self._name(frame, caller, code.code.co_name)}()", action=frame.action)
+            self._open_call(
+                context, "call", f"{self._call_name(frame, caller, code.code.co_name)}()", action=frame.action
+            )
         elif code.kind == "engine":
             context.phase, context.label_from, context.is_entering = "backward", None, False
             self.calls[context.call] = replace(self.calls[context.call], inputs=frame.roots)
@@ -199,16 +204,16 @@ class CallTree:
         elif caller.phase == "optimizer":
             if _is_closure(frame):
                 context.phase, context.module = "forward", None  # so a method of the stepping module gets a box
-                self._open(
+                self._open_call(
                     context,
                     "call",
-                    self._name(frame, caller, code.code.co_name),
+                    self._call_name(frame, caller, code.code.co_name),
                     in_library=code.origin != "user",
                 )
         elif self._begins_function(frame, caller):
-            name, action = self._name(frame, caller, code.code.co_name), "scale" if code.kind == "scale" else None
+            name, action = self._call_name(frame, caller, code.code.co_name), "scale" if code.kind == "scale" else None
             in_library, clips = code.origin == "library", code.kind == "clip"
-            self._open(context, "call", name, action=action, in_library=in_library, clips=clips)
+            self._open_call(context, "call", name, action=action, in_library=in_library, clips=clips)
         if context.call >= count:
             self.opened[frame] = context.call
         if function_call is not None:
@@ -241,7 +246,9 @@ class CallTree:
         in_function = self.calls[caller.call].kind == "function" and code.code.co_name in ("forward", "backward")
         return not (caller.is_entering or (in_function and caller.label_from is None))
 
-    def _open(self, context: CallContext, kind: CallKind, name: str, module: str | None = None, **more: Any) -> None:
+    def _open_call(
+        self, context: CallContext, kind: CallKind, name: str, module: str | None = None, **more: Any
+    ) -> None:
         context.call = self.add(kind, name, context.call, context.phase, module, site=context.site, **more)
         context.label_from = None
         context.is_entering = kind != "call" or context.phase == "backward"
@@ -252,28 +259,28 @@ class CallTree:
         method: str | None = frame.code.code.co_name
         if frame.code.kind == "module" or method in ("forward", "__call__"):
             method = None
-        path, in_library = self._path(module, context), method is not None and frame.code.origin == "library"
+        path, in_library = self._module_path(module, context), method is not None and frame.code.origin == "library"
         training = frame.training if type(frame.training) is bool else None  # frozen TorchScript has no mode
         more = {"in_library": in_library, "training": training, "dropout": module.dropout}
-        self._open(context, "module", module.type, path, method=method, action=context.action, **more)
+        self._open_call(context, "module", module.type, path, method=method, action=context.action, **more)
         context.module, context.action = module, None
-        self.boxes[frame] = context.call
+        self.module_calls[frame] = context.call
 
-    def _path(self, module: OwnerRecord, caller: CallContext) -> str:
+    def _module_path(self, module: OwnerRecord, caller: CallContext) -> str:
         """A module's path by way of the module that calls it, since it may have several."""
         around = self.calls[caller.call].module
         if caller.module is module and around:
             return around
-        if caller.module is not None and (names := self._below(caller.module).get(module)):
+        if caller.module is not None and (names := self._descendant_names(caller.module).get(module)):
             if len(names) > 1:  # registered twice, as in `Sequential(layer, act, layer)`
                 self._call_counts[caller.call, module] += 1
             return f"{around}.{names[(self._call_counts[caller.call, module] - 1) % len(names)]}"
         if module.path.step == "unnamed" and around:
-            written = self._expression(*caller.label_from)[1] if caller.label_from else None
+            written = self._site_and_label(*caller.label_from)[1] if caller.label_from else None
             return f"{around}.<{(written or module.type).rpartition('.')[2]}>"
         return text_of(module.path)
 
-    def _below(self, module: OwnerRecord) -> dict[OwnerRecord, list[str]]:
+    def _descendant_names(self, module: OwnerRecord) -> dict[OwnerRecord, list[str]]:
         """The names of a module's descendants, through children that did not run, such as a ModuleList."""
         if module not in self._children:
             names: dict[OwnerRecord, list[str]] = {}
@@ -285,9 +292,9 @@ class CallTree:
             self._children[module] = names
         return self._children[module]
 
-    def _name(self, frame: FrameRecord, caller: CallContext, fallback: str) -> str:
-        """torch's functions go by what the caller wrote, and others by their own name."""
-        written = self._expression(*caller.label_from)[1] if caller.label_from else None
+    def _call_name(self, frame: FrameRecord, caller: CallContext, fallback: str) -> str:
+        """A function of torch's is named by what its caller wrote. Any other function keeps its own name."""
+        written = self._site_and_label(*caller.label_from)[1] if caller.label_from else None
         is_method = frame.module is not None or frame.optimizer is not None
         is_named = frame.code.origin != "torch" and frame.code.code.co_name.isidentifier() and not is_method
         return fallback if is_named and not fallback.startswith("__") else written or fallback
@@ -308,7 +315,7 @@ def _is_closure(frame: FrameRecord) -> bool:
     return takes_nothing and code.origin == "user"
 
 
-def _stepping(frame: FrameRecord) -> str | None:
+def _optimizer_name(frame: FrameRecord) -> str | None:
     """The name of the optimizer, or of the GradScaler around one, whose method a frame runs."""
     if frame.optimizer is not None:
         return text_of(frame.optimizer.path)

@@ -12,7 +12,7 @@ from explorer.graph.model import Graph, Op
 from explorer.runtime.recording.log import RecordingLog
 from explorer.runtime.recording.records import FrameRecord, OpRecord, enclosing_frames
 
-_MOST_OPERATORS = 8  # more than one function or activation runs
+_MOST_OPERATORS = 8  # more than any single function or activation of torch's runs
 # Nobody takes these to work in place. They are run to warm up, to wait for a device or to print.
 _NEVER_IN_PLACE = re.compile(r"aten\.(?:detach|empty|resolve_|alias|clone|\w*mm\.|matmul|linear|conv|\w+_like|_scaled)")
 _UPDATES = re.compile(r"aten\.(?:clamp|add\.|sub\.|masked_fill)")
@@ -45,7 +45,8 @@ def _single_function(log: RecordingLog, graph: Graph, first: int) -> list[Op]:
     for index in range(first, min(first + _MOST_OPERATORS, len(graph.ops))):
         if _users_instruction(log.ops[index]) != place:
             break
-        run += [graph.ops[index]] * (not graph.ops[index].internal)
+        if not graph.ops[index].internal:
+            run.append(graph.ops[index])
     made = {value for op in run for value in op.outputs}
     is_single = all(op.call == run[0].call and op.site == op.user_site and made.issuperset(op.writes) for op in run)
     return run if run and is_single and run[-1].outputs and not _NEVER_IN_PLACE.match(run[-1].name) else []
@@ -55,7 +56,7 @@ def _advice(graph: Graph, run: list[Op], first: int, is_dropped: dict[int | None
     """What to do, if the code goes on with the tensor that these operators were given."""
     values, made = graph.values, {value for op in run for value in op.outputs}
     given = [values[value] for op in run for value in op.inputs if value not in made]
-    if not given or values[run[-1].outputs[0]].shape == () != given[0].shape:
+    if not given or (values[run[-1].outputs[0]].shape == () and given[0].shape != ()):  # nobody reduces in place
         return None
     storage, weights = given[0].storage, {value.storage for value in values if value.role == "parameter"}
     if storage in weights:
@@ -64,7 +65,9 @@ def _advice(graph: Graph, run: list[Op], first: int, is_dropped: dict[int | None
         return None
     later = (op for op in graph.ops[first:] if op.expression != run[0].expression and not op.internal)
     users = [op for op in later if op.phase != "backward" and any(values[x].storage == storage for x in op.inputs)]
-    if any(op.name == run[-1].name and op.attributes == run[-1].attributes for op in users[:1]):  # it was a trial
+    if any(
+        op.name == run[-1].name and op.attributes == run[-1].attributes for op in users[:1]
+    ):  # the line only tried it out
         return None
     returned = (x for call in enclosing_calls(graph.calls, run[0].call) for x in graph.calls[call].outputs)
     roots = (x for call in graph.calls if call.action == "backward" and call.start > first for x in call.inputs)

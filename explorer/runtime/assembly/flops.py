@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.utils import flop_counter
 
-from explorer.graph.products import may_multiply
 from explorer.runtime._torch.dispatch import no_modes
 from explorer.runtime._torch.operators import has_kernel
 from explorer.runtime.core.arguments import split_keywords, unflatten_args
@@ -134,9 +133,7 @@ def count(
     outputs: Sequence[Geometry],
     results: tuple[int, ...],
 ) -> int | None:
-    """The FLOPs of one recorded call."""
-    if not may_multiply(operator.name):
-        return 0
+    """The FLOPs of one recorded call of an operator that `may_multiply`."""
     name = _packet_name(operator.name)
     formula = _BY_ARGUMENTS.get(name) or flop_counter.flop_registry.get(getattr(operator.func, "overloadpacket", None))
     is_composite = bool(operator.arguments) and has_kernel(operator.func, "CompositeImplicitAutograd")

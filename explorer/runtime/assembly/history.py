@@ -49,7 +49,8 @@ def earlier_graphs(log: RecordingLog, graph: Graph) -> Iterator[Report]:
                 yield report_at(graph, index, _FREED.format(name=name, advice=advice), name)
             elif op.phase == "forward" and value in outdated:
                 yield report_at(graph, index, _OUTDATED.format(name=name), name)
-            elif op.phase == "forward" and (value in reached or log.loop.first == 1):  # else the last step's, as a rule
+            elif op.phase == "forward" and (value in reached or log.loop.first == 1):
+                # In a later step, history that backward does not reach is usually just that of the step before.
                 yield report_at(graph, index, _UNSEEN.format(name=name), name, is_benign=True)
 
 

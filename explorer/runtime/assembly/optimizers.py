@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from explorer.graph.model import Optimizer, Site, Update
+from explorer.runtime.assembly.calls import CallTree
 from explorer.runtime.core.paths import text_of
 from explorer.runtime.core.source import source_of
 from explorer.runtime.recording.log import RecordingLog
@@ -16,8 +17,8 @@ from explorer.runtime.recording.records import (
 )
 
 
-def optimizers_of(log: RecordingLog, sites: dict[Site, int]) -> tuple[Optimizer, ...]:
-    """Those that stepped, and those that did not but hold a parameter of a module that ran. It adds to `sites`."""
+def optimizers_of(log: RecordingLog, tree: CallTree) -> tuple[Optimizer, ...]:
+    """The optimizers that stepped, or that hold a parameter of a module that ran."""
     if not log.optimizers:
         return ()
     names = {address: text_of(state.paths[0]) for address, state in log.states.records.items()}
@@ -32,7 +33,7 @@ def optimizers_of(log: RecordingLog, sites: dict[Site, int]) -> tuple[Optimizer,
     ]
 
     def site_id(site: Site | None) -> int | None:
-        return None if site is None else sites.setdefault(site, len(sites))
+        return None if site is None else tree.site_id(site)
 
     def optimizer(record: OptimizerRecord) -> Optimizer:
         # Models that the code built one after another share names, so a name counts twice only by one address.

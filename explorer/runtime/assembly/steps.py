@@ -27,7 +27,7 @@ def box_manual_updates(
         beside = [*ops[first - 1 : first], *ops[end : end + 1]]
         does_more = {call for op in beside for call in enclosing_calls(tree.calls, op.call)}
         around = [call for call in chains[0] if all(call in chain for chain in chains)]
-        # A function that does nothing else needs no box around this one.
+        # A function that does nothing but the update needs no box of its own around the update's.
         replaced = [call for call in around if call not in does_more]
         site = tree.calls[replaced[-1]].site if replaced else ops[write].site
         tree.moment = first
@@ -106,7 +106,9 @@ def steps_of(
     log: RecordingLog, calls: Sequence[Call], ops: Sequence[Op], states: Sequence[State], manual_ends: list[int]
 ) -> tuple[Step, ...]:
     """The steps, which together cover all operators."""
-    kind: StepKind = "optimizer" if log.steps else "manual" if manual_ends else "call"
+    kind: StepKind = "call"
+    if log.steps or manual_ends:
+        kind = "optimizer" if log.steps else "manual"
     if log.options.until or (kind == "call" and (counts_optimizers(log) or log.loop.kind == "manual")):
         kind, ends = log.loop.kind, [len(ops)]
     elif kind == "call":

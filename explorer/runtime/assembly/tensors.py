@@ -27,7 +27,7 @@ def _blank_value(geometry: Geometry) -> Value:
 
 
 class TensorTable:
-    """Works out all names and roles."""
+    """The names and roles of a recording's tensors, and the records that hold them."""
 
     def __init__(self, log: RecordingLog, ops: list[Op]) -> None:
         self._log, self._ops = log, ops
@@ -49,7 +49,7 @@ class TensorTable:
         for name, value in self.variables:
             self._labels.setdefault(value, (name, None))
         self.values = self._values()
-        named, wholes = defaultdict(list), self._wholes()
+        named, wholes = defaultdict(list), self._whole_parameters()
         for index, record in enumerate(self.values):
             if record.role in ("parameter", "buffer") and record.name:
                 named[wholes.get(record.name, record.name)].append(index)
@@ -58,7 +58,7 @@ class TensorTable:
             for index in state.values if state.role == "parameter" else ():
                 self.owner_of[self._tensors[index].storage.id] = state.name
 
-    def _wholes(self) -> dict[str, str]:
+    def _whole_parameters(self) -> dict[str, str]:
         """By the name of a part whose use counts as the use of a whole parameter: that parameter's name.
 
         The part is FSDP's shard, or the first inner tensor that a subclass such as a quantized weight reads.

@@ -90,17 +90,19 @@ def compilation_of(log: RecordingLog, tree: CallTree, ops: list[Op]) -> Compilat
         if op.forward_op is not None and ops[op.forward_op].graph is not None:
             ops[index] = replace(op, graph=ops[op.forward_op].graph)
     events = []
+    branch_sites: dict[int | None, int] = {}  # by graph: the line of the `if` on a tensor that ended it
     for verdict, graph in log.compiled.verdicts:
         own = [place for place in verdict.stack if origin_of(place[0]) in ("user", "library")] or verdict.stack
         site = tree.site_id(site_at(*own[-1])) if own else None
         events.append(CompilerEvent(verdict.kind, verdict.reason, site, graph))
-    _place_conditions(log, events, ops)
+        if graph in log.compiled.ended_by_branch and site is not None:
+            branch_sites[graph] = site
+    _correct_sites_of_conditions(log, branch_sites, ops)
     return Compilation(log.compiled.graph_count, tuple(events))
 
 
-def _place_conditions(log: RecordingLog, events: list[CompilerEvent], ops: list[Op]) -> None:
-    """Give the test of an `if` that ended a graph its line. In torch 2.11, Dynamo's bytecode has another there."""
-    sites = {each.graph: each.site for each in events if each.reason.startswith("Data-dependent branching")}
+def _correct_sites_of_conditions(log: RecordingLog, sites: dict[int | None, int], ops: list[Op]) -> None:
+    """Give the operator that reads a tensor for an `if` that line. torch 2.11's rewritten bytecode has a wrong one."""
     for number, inside in log.measures.graph_runs:
         if (site := sites.get(number)) is not None and inside.stop < len(ops):
             op = ops[inside.stop]

@@ -1,5 +1,7 @@
 """Divides an optimizer's step by module and parameter, so that each update can be found."""
 
+from functools import lru_cache
+
 from msgspec.structs import replace
 
 from explorer.graph.model import Op
@@ -20,7 +22,8 @@ def divide_by_parameter(tree: CallTree, ops: list[Op], table: TensorTable, owner
     types = {text_of(owner.path): owner.type for owner in owners}
     boxes: dict[tuple[int, str], int] = {}
     # A foreach or fused step writes all parameters at once. What little it does for each one is not its update.
-    batched = {ops[index].call for index in stepping if _parameters_written(ops[index], table) > 1}
+    writing_several = [ops[index] for index in stepping if len(ops[index].writes) > 1]
+    batched = {op.call for op in writing_several if _parameters_written(op, table) > 1}
     for index in stepping:
         op = ops[index]
         if op.call in batched:
@@ -49,6 +52,7 @@ def _parameters_written(op: Op, table: TensorTable) -> int:
     return sum(table.values[value].role == "parameter" for value in op.writes)
 
 
+@lru_cache(maxsize=4096)
 def _prefixes(path: str | None) -> list[str]:
     parts = path.split(".") if path else []
     return [".".join(parts[: length + 1]) for length in range(len(parts))]

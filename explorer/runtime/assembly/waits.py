@@ -36,7 +36,9 @@ def waits_of(log: RecordingLog, tree: CallTree, ops: list[Op]) -> tuple[Wait, ..
     for index, op in enumerate(ops):
         if (cause := _cause_by_name(op.name)) and (has_device or not _stays_on_host(log, ops, index)):
             site = op.user_site if op.backward_site is None else op.backward_site
-            waits += [Wait(cause, index, op.call, site, op.expression, index)] * _count(log, index, op, has_device)
+            waits += [Wait(cause, index, op.call, site, op.expression, index)] * _times_waited(
+                log, index, op, has_device
+            )
     for each in log.measures.wall.waits if log.measures.wall else ():
         would_wait = not has_device and not (each.caller and _reads_host_copy(*each.caller))
         if each.cause == "synchronize" or each.on_device or would_wait:
@@ -52,8 +54,8 @@ def _cause_by_name(name: str) -> WaitCause | None:
     return _CAUSES.get(name.split(".")[1]) if name.startswith("aten.") else None
 
 
-def _count(log: RecordingLog, index: int, op: Op, has_device: bool) -> int:
-    """How often an operator that can wait did."""
+def _times_waited(log: RecordingLog, index: int, op: Op, has_device: bool) -> int:
+    """How many times the host waited in an operator that can make it wait."""
     record, cause, arguments = log.ops[index], _cause_by_name(op.name), dict(op.attributes)
     inputs = [log.tensors[value] for value in op.inputs]
     on_host = [tensor.storage.device == "cpu" for tensor in inputs]

@@ -26,6 +26,8 @@ from explorer.runtime.recording.log import CompileLog
 from explorer.runtime.recording.mode import RecordingMode
 from explorer.runtime.recording.records import GRAPH_FRAME
 
+_BRANCH = "Data-dependent branching"  # the headline of such a break. Dynamo gives its reasons only as text
+
 
 class _TracedFrame(NamedTuple):
     """One frame that Dynamo traced."""
@@ -69,6 +71,8 @@ class GraphCapture:
         number, runner = self.log.graph_count, _GraphRunner(graph)
         if verdict := dynamo.break_after(graph):
             self.log.verdicts.append((verdict, number))
+            if verdict.reason.startswith(_BRANCH):
+                self.log.ended_by_branch.add(number)
 
         def run(*args: Any) -> Any:
             recorder = self._mode.recorder

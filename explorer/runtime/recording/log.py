@@ -103,6 +103,7 @@ class CompileLog(msgspec.Struct):
 
     graph_count: int = 0
     verdicts: list[tuple[Verdict, int | None]] = []  # with the graph that a break ended
+    ended_by_branch: set[int] = set()  # the graphs that end at an `if` or a loop's test on a tensor's value
 
 
 class MeasureLog(msgspec.Struct):
