@@ -119,8 +119,7 @@ def time_long(page: Page, name: str, start: float, times: Times) -> None:
 def time_widget_and_file(browser: Browser, ops: int, trace: explorer.Trace, folder: Path, times: Times) -> None:
     """The widget's snapshot is the one that a notebook gets, and this process is its kernel."""
     packed = trace.show()._content()
-    with fresh_page(browser) as page:
-        serve(page, trace.show())
+    with fresh_page(browser) as page, serve(page, trace.show()):
         load_bundle(page, folder, packed)
         time_long(page, f"widget, {ops:,} ops", page.evaluate("mountedAt"), times)
     with fresh_page(browser) as page:

@@ -92,7 +92,9 @@ class Server:
         """Does what `jupyter labextension enable` or `disable` does. It holds from the next page load."""
         path = self.root.with_name("config") / "labconfig" / "page_config.json"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"disabledExtensions": {EXTENSION: not enabled, SPLASH: True}}))
+        disabled = {EXTENSION: not enabled, SPLASH: True}
+        # The build check starts Node on the server for each page that loads.
+        path.write_text(json.dumps({"disabledExtensions": disabled, "buildCheck": False}))
 
     def stop_kernels(self):
         for session in self.call("GET", "sessions"):
@@ -111,16 +113,39 @@ class Server:
         return name
 
 
-class Notebook:
-    """One notebook, open in a page. `app` is `lab` or `notebook`."""
+def has_lab_with_extension(page, server):
+    """Whether the page is this server's JupyterLab, and our extension runs in it."""
+    if page.is_closed() or not page.url.startswith(f"{server.url}/lab"):
+        return False
+    return page.evaluate("(plugin) => window.jupyterapp?.isPluginActivated(plugin)", f"{EXTENSION}:plugin")
 
-    def __init__(self, page, server, name, *, app="lab", extension=True, kernel=True):
+
+def close_documents(page):
+    """Leaves JupyterLab as it starts: no notebook and no right panel. Unsaved changes are dropped."""
+    page.evaluate(
+        """() => {
+            for (const widget of [...jupyterapp.shell.widgets("main")]) widget.dispose();
+            jupyterapp.shell.collapseRight();
+        }"""
+    )
+
+
+class Notebook:
+    """One notebook, open in a page.
+
+    `app` is `lab` or `notebook`. With `load=False`, the notebook opens in the JupyterLab that the page already shows.
+    """
+
+    def __init__(self, page, server, name, *, app="lab", extension=True, kernel=True, load=True):
         self.page, self.server, self.name = page, server, name
         self.path = server.root / name
         self.cells = page.locator(".jp-NotebookPanel .jp-Cell")
         server.enable_extension(extension)
-        place = f"lab/workspaces/w{secrets.token_hex(3)}/tree" if app == "lab" else "notebooks"
-        page.goto(f"{server.url}/{place}/{name}?token={server.token}")
+        if load:
+            place = f"lab/workspaces/w{secrets.token_hex(3)}/tree" if app == "lab" else "notebooks"
+            page.goto(f"{server.url}/{place}/{name}?token={server.token}")
+        else:
+            self.command("docmanager:open", path=name)
         self.wait(kernel=kernel)
 
     def wait(self, *, kernel=True):

@@ -17,6 +17,14 @@ from tests.browser.lab import Notebook
 FIRST_RELEASE = Path(__file__).with_name("fixtures") / "output-1.ipynb"
 
 
+@pytest.fixture
+def stop_kernels_afterwards(server, page):
+    """For a test that loads a JupyterLab of its own, without `open_notebook`."""
+    yield
+    page.close()  # or the page would report its kernel's end
+    server.stop_kernels()
+
+
 def is_trusted(page):
     return page.evaluate("[...notebook.model.cells].every((cell) => cell.trusted)")
 
@@ -78,7 +86,7 @@ def test_without_the_extension_live_again_on_its_own_kernel_and_a_picture_on_a_f
     check_picture(notebook.cells.nth(1))
 
 
-def test_untrusted_and_without_the_extension_it_shows_the_picture(open_notebook, server, page):
+def test_untrusted_and_without_the_extension_it_shows_the_picture(stop_kernels_afterwards, server, page):
     name = server.write(TRACE)
     content = nbformat.read(server.root / name, 4)
     with explorer.trace() as trace:
@@ -91,10 +99,8 @@ def test_untrusted_and_without_the_extension_it_shows_the_picture(open_notebook,
 
 
 @pytest.fixture
-def first_release(server, page, request):
-    yield Path(shutil.copy(FIRST_RELEASE, server.root / f"{request.node.name[:30]}.ipynb"))
-    page.close()
-    server.stop_kernels()
+def first_release(server, stop_kernels_afterwards, request):
+    return Path(shutil.copy(FIRST_RELEASE, server.root / f"{request.node.name[:30]}.ipynb"))
 
 
 def test_an_untrusted_notebook_of_the_first_release_is_interactive(first_release, server, page):

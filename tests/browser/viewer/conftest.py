@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 
 from explorer.render.snapshot import pack, snapshot
@@ -44,14 +46,15 @@ def connect(page, tmp_path):
 
     def connect_(trace, state=None):
         widget = trace.show()
-        asked = serve(page, widget)
+        asked = serving.enter_context(serve(page, widget))
         tables = heads({name: widget._sheet(name) for name in widget._tables}, 10**6, 10)
         load_bundle(page, tmp_path, pack(snapshot(widget._view, budget=0, tables=tables)), state)
         screen = Screen(page)
         screen.asked = asked
         return screen
 
-    return connect_
+    with contextlib.ExitStack() as serving:
+        yield connect_
 
 
 @pytest.fixture

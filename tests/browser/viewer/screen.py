@@ -1,6 +1,7 @@
 """A viewer in a page, as a test sees it: from an exported file, or linked to a widget in the test's own process."""
 
 import base64
+import contextlib
 import gzip
 import json
 from xml.etree import ElementTree
@@ -64,6 +65,7 @@ def load_bundle(page, folder, packed=None, state=None):
     page.evaluate(MOUNT, [script("viewer.js"), packed, state])
 
 
+@contextlib.contextmanager
 def serve(page, widget):
     """Lets the page's `kernel` be answered by a widget, and gives the list that the requests are added to."""
     asked = []
@@ -75,8 +77,8 @@ def serve(page, widget):
         except ExplorerError as error:
             return json.dumps({"error": str(error)})
 
-    page.expose_function("askPython", answer)
-    return asked
+    with page.expose_function("askPython", answer):
+        yield asked
 
 
 def words(svg):

@@ -109,6 +109,7 @@ def test_the_wheel_scrolls_the_page_until_the_viewer_has_the_focus(live):
     page.keyboard.down("Control")
     page.mouse.wheel(0, -100)
     page.wait_for_function("!document.querySelector('.tx-picture > g').style.transform.includes('scale(1)')")
+    page.keyboard.up("Control")
     assert page.evaluate("scrollY") == 40
     assert live.place(key)["width"] > 1.1 * before["width"]
 
