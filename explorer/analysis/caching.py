@@ -9,8 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from explorer.graph.model import Graph
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_Parameters = ParamSpec("_Parameters")
+_Returned = TypeVar("_Returned")
 
 
 class GraphCache:
@@ -26,14 +26,14 @@ _caches: weakref.WeakValueDictionary[int, GraphCache] = weakref.WeakValueDiction
 
 
 def per_graph(
-    analyse: Callable[Concatenate[Graph, _Arguments], _Result],
-) -> Callable[Concatenate[Graph, _Arguments], _Result]:
+    analyse: Callable[Concatenate[Graph, _Parameters], _Returned],
+) -> Callable[Concatenate[Graph, _Parameters], _Returned]:
     """Keeps the result in the graph's `GraphCache`, if it has one. Callers must not change the result."""
 
     @functools.wraps(analyse)
-    def cached(graph: Graph, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def cached(graph: Graph, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Returned:
         cache, key = _caches.get(id(graph)), (analyse, *args, *kwargs.items())
-        results: dict[object, _Result] = {} if cache is None else cache.results
+        results: dict[object, _Returned] = {} if cache is None else cache.results
         if key not in results:
             results[key] = analyse(graph, *args, **kwargs)
         return results[key]

@@ -30,7 +30,7 @@ _BATCH = 32  # levels or details between two checks of the size
 _COMPRESSION = 6
 _LARGE_BYTES, _LARGE_COMPRESSION = 20_000_000, 3  # above this much JSON, the usual level takes too long
 
-_Part = TypeVar("_Part", Level, Details)
+_LevelOrDetails = TypeVar("_LevelOrDetails", Level, Details)
 
 
 @gc_paused()
@@ -134,7 +134,9 @@ def _upper_first(view: View, opened: set[str], most: int) -> Iterator[Box]:
             heapq.heappush(queue, (delay, depth + 1, child.label, child.index, is_later))
 
 
-def _add_while_fitting(parts: Iterator[_Part], taken: list[_Part], room: int, most_boxes: int) -> int:
+def _add_while_fitting(
+    parts: Iterator[_LevelOrDetails], taken: list[_LevelOrDetails], room: int, most_boxes: int
+) -> int:
     """Adds parts to `taken` while they fit, and gives their packed size.
 
     Flushing the stream after each batch costs bytes that packing does not, so the size errs on the high side.

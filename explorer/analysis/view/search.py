@@ -15,7 +15,7 @@ from explorer.graph.view import SearchTable
 
 MAX_HITS = 200
 
-_Entry = tuple[str, str]  # the text of a box, and the path of the module that it is or lies in
+_SearchText = tuple[str, str]  # the text of a box, and the path of the module that it is or lies in
 
 
 class SearchIndex:
@@ -24,7 +24,7 @@ class SearchIndex:
     def __init__(self, tree: Hierarchy, inspector: Inspector) -> None:
         graph, self._boxes = tree.graph, tree.boxes
         variables = {tensor: name for name, tensor in reversed(graph.variables)}
-        self._boxes_with: defaultdict[_Entry, list[int]] = defaultdict(list)  # their positions
+        self._boxes_with: defaultdict[_SearchText, list[int]] = defaultdict(list)  # their positions
         for box in tree.boxes[1:]:
             module, is_module = tree.module_of(box) or "", box.kind == "module"
             texts = [box.label, box.caption, module if is_module else ""]

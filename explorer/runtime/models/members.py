@@ -17,7 +17,7 @@ from explorer.runtime._torch import modules, quantization, script
 from explorer.runtime._torch.modules import registered
 
 StateKind = Literal["parameter", "buffer"]
-_Path = TypeVar("_Path")
+_ModulePath = TypeVar("_ModulePath")
 
 STATE_KINDS: tuple[StateKind, ...] = ("parameter", "buffer")
 _NOT_IN_STATE_DICT = (*modules.WRAPPED_CHILDREN, quantization.HELPER)
@@ -44,13 +44,15 @@ def depth_of(path: str) -> int:
     return path.count(".") + 1 if path else 0
 
 
-def walk_from(root: nn.Module, start: _Path, extend: Callable[[_Path, str], _Path]) -> list[tuple[_Path, nn.Module]]:
+def walk_from(
+    root: nn.Module, start: _ModulePath, extend: Callable[[_ModulePath, str], _ModulePath]
+) -> list[tuple[_ModulePath, nn.Module]]:
     """Every path to every module, parents first. `extend` gives a child's path from its parent's and its name.
 
     A child that is also an ancestor is skipped.
     """
-    found: list[tuple[_Path, nn.Module]] = []
-    pending: list[tuple[_Path, nn.Module, tuple[int, ...]]] = [(start, root, (id(root),))]
+    found: list[tuple[_ModulePath, nn.Module]] = []
+    pending: list[tuple[_ModulePath, nn.Module, tuple[int, ...]]] = [(start, root, (id(root),))]
     while pending:
         path, module, ancestors = pending.pop()
         found.append((path, module))
