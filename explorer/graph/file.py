@@ -17,7 +17,7 @@ from explorer.graph.upgrade import upgraded
 
 FORMAT = "explorer"
 VERSION = 1
-MINOR_VERSION = 2  # counts additions of optional fields, which older releases ignore
+MINOR_VERSION = 3  # counts additions of optional fields, which older releases ignore
 SUFFIX = ".explorer.json"
 LARGEST = 512 * 2**20
 
@@ -65,7 +65,7 @@ def read(path: str | os.PathLike[str]) -> Graph:
         raise ExplorerValueError(f"Cannot open {path}: {error}") from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ExplorerValueError(f"Cannot open {path}: it is damaged or not a trace ({error}).") from None
-    return graph if header.minor_version else upgraded(graph)
+    return upgraded(graph, header.minor_version if isinstance(header.minor_version, int) else 0)
 
 
 def _too_large(path: str | os.PathLike[str], size: int) -> str:

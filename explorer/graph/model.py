@@ -26,7 +26,7 @@ GapCause = Literal["thread", "numpy", "python", "kernel"]
 WaitCause = Literal["read", "copy", "shape", "mask", "print", "synchronize"]
 Severity = Literal["info", "warning", "error"]
 Status = Literal["same", "mutated", "rebound", "gone"]
-# Only `FindingKind.finding` makes these two, so mypy rejects a kind or cause that is written out at a `Finding`.
+# Only `FindingKind.finding` makes these two types, so mypy rejects a `Finding` whose kind or cause was not declared.
 DeclaredKind = NewType("DeclaredKind", str)
 DeclaredCause = NewType("DeclaredCause", str)
 UNNAMED_CELL = "cell"  # the `Graph.name` of a cell's trace that the user did not name
@@ -115,9 +115,9 @@ class Op(Record, frozen=True):
     opaque: bool = False  # its autograd node does not show what it saved
     flops: int | None = None
     seconds: float | None = None
-    expression: int | None = None  # an id for the expression at `user_site`, the same each time that it runs
+    expression: int | None = None  # an id for the expression at `user_site`, equal for all its runs
     read: float | None = None  # the finite float that it handed to Python, as `.item()` does
-    backward_site: int | None = None  # the user's line that ran it, where `user_site` is its forward operator's
+    backward_site: int | None = None  # in backward, the user's own line, since `user_site` is the forward operator's
     graph: int | None = None  # with `compile=True`, the graph that Dynamo captured it in, counted from 1
 
 
@@ -145,6 +145,8 @@ class Call(Record, frozen=True):
     dropout: float | None = None  # the rate at which a module of torch's drops units in training mode, if above 0
     clips: bool = False  # it is `clip_grad_norm_` or `clip_grad_value_`
     wall_seconds: float | None = None  # from its start to its return, without the recorder's own work
+    samples: bool = False  # it is the `sample` method of one of torch's distributions
+    is_raise: bool = False  # it stands for a `raise`, an `assert` or other failing code that calls nothing
 
 
 class Save(Record, frozen=True):
@@ -154,7 +156,7 @@ class Save(Record, frozen=True):
     name: str  # autograd's name for it: `self`, `result1`, `tensors[0]`, `ctx.mask`
     value: int
     released: int | None = None  # the moment backward released it; its graph may have been freed sooner
-    call: int | None = None  # the Function or checkpoint call that holds it, if no single operator does
+    call: int | None = None  # the Function or checkpoint call that holds the tensor, if no single operator does
 
 
 class State(Record, frozen=True):
@@ -173,7 +175,7 @@ class State(Record, frozen=True):
     values: tuple[int, ...] = ()  # its versions in order; none if it was never touched
     gradient: int | None = None  # the last value that backward left in its `.grad`
     in_optimizer: bool | None = None  # None if no optimizer stepped
-    # An optimizer that did not step holds it, as in a GAN. `name` is the key in saved files.
+    # Whether an optimizer that did not step holds it, as in a GAN. Saved files call this field `spoken_for`.
     in_other_optimizer: bool = msgspec.field(default=False, name="spoken_for")
     alias_of: str | None = None  # an earlier state over the same memory, as after `b.weight.data = a.weight.data`
 
@@ -218,7 +220,7 @@ class Failure(Record, frozen=True):
 
     type: str
     message: str
-    call: int  # the innermost call that it came through
+    call: int  # the innermost call that the exception came through
     op: int | None = None  # the operator that raised it, which then has inputs and no outputs
     site: int | None = None
     forward_op: int | None = None  # in backward, the operator whose gradient was being computed
@@ -334,7 +336,7 @@ class MemoryFacts(Record, frozen=True):
     residents: tuple[Resident, ...] = ()
     gradients: tuple[int, ...] = ()  # the storages that were some tensor's `.grad`
     zero_grads: tuple[ZeroGrad, ...] = ()
-    holders: tuple[tuple[str, int], ...] = ()  # a variable or a container in one, and a value that it held
+    holders: tuple[tuple[str, int], ...] = ()  # a variable or a container inside it, and a value that it held
     allocators: tuple[AllocatorReading, ...] = ()
     was_resized: bool = False  # some storage changed its size without an operator, as sharding does
 
@@ -351,7 +353,7 @@ class Wait(Record, frozen=True):
 
 
 class LineTime(Record, frozen=True):
-    """The seconds that passed in one line of the user's code, and not in another one that it called."""
+    """The seconds that passed in one line of the user's code, without those of other lines that it called."""
 
     site: int | None  # None outside the user's code
     indent: int = 0
@@ -361,11 +363,11 @@ class LineTime(Record, frozen=True):
     importing: float = 0.0
     compiling: float = 0.0
     total: float = 0.0  # with the lines that it called
-    function: str | None = None  # that holds it, unless that is the traced block itself
+    function: str | None = None  # the function that the line is in; None in the traced block itself
 
     @property
     def wall(self) -> float:
-        """The sum of its own parts."""
+        """The line's own seconds, without the lines that it called."""
         return self.operators + self.python + self.data + self.importing + self.compiling
 
 
@@ -373,7 +375,7 @@ class Timing(Record, frozen=True):
     """Where the wall time went. The lines' own seconds and the overhead add up to all that passed."""
 
     lines: tuple[LineTime, ...] = ()
-    overhead: float = 0.0  # of recording
+    overhead: float = 0.0  # the seconds that recording itself took
     is_sampled: bool = False  # a profiler held Python's profile function, so only samples and operators were seen
 
 
@@ -383,7 +385,7 @@ class CompilerEvent(Record, frozen=True):
     kind: Literal["break", "skip", "recompile"]
     reason: str
     site: int | None = None
-    graph: int | None = None  # that the break ended
+    graph: int | None = None  # the compiled graph that the break ended
 
 
 class Compilation(Record, frozen=True):
@@ -408,7 +410,7 @@ class Graph(Record, frozen=True):
     gaps: tuple[Gap, ...] = ()
     variables: tuple[tuple[str, int], ...] = ()  # what the code left in variables: (`loss`, id), (`out.logits`, id)
     rules: tuple[tuple[str, Rule], ...] = ()  # by operator name, and by the name of a Function's calls
-    findings: tuple[Finding, ...] = ()  # those that only the recorder could make; `analysis.findings` adds the rest
+    findings: tuple[Finding, ...] = ()  # those that need the recorder's log; `analysis.findings` adds the rest
     failure: Failure | None = None
     origin: str = "run"  # or `meta`, `torchscript`, `export`, `fx`
     checked: bool = False  # it was recorded with `check=True`
@@ -417,7 +419,7 @@ class Graph(Record, frozen=True):
     optimizers: tuple[Optimizer, ...] = ()  # none in a file of an earlier release
     history: tuple[StepMetrics, ...] = ()  # the latest steps one by one, and a selection of the earlier ones
     memory: MemoryFacts | None = None  # None in a program that was only read, or in a file of an earlier release
-    waits: tuple[Wait, ...] | None = None  # without `timing`, only those that are operators
+    waits: tuple[Wait, ...] | None = None  # without `timing`, only the waits that are operators
     timing: Timing | None = None
     compilation: Compilation | None = None
 

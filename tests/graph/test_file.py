@@ -93,6 +93,19 @@ def test_format_version_1_2_opens_with_its_steps_memory_times_and_check():
     assert trace.findings().kind.tolist() == ["wrong_loss_input"] and "Checked and passed" in trace.summary()
 
 
+@pytest.mark.parametrize("minor_version", [3, 2, 0])
+def test_format_version_1_3_and_the_older_ones_that_lack_its_facts_give_the_same_findings(minor_version, tmp_path):
+    content = json.loads(FIXTURE.with_name("version-1.3.explorer.json").read_text())
+    if minor_version < 3:
+        for call in content["graph"]["calls"]:
+            call.pop("samples", None)
+            call.pop("is_raise", None)
+    (path := tmp_path / "step.explorer.json").write_text(json.dumps(content | {"minor_version": minor_version}))
+    trace = explorer.load(path)
+    assert [call.name for call in trace._graph.calls if call.samples or call.is_raise] == ["noise.sample", "raise"]
+    assert trace.findings().message[0].startswith("`validate` (")
+
+
 def unpacked(path):
     """A file's text, and that of the view in it."""
     text = path.read_text()

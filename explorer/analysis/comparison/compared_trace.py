@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import cached_property
 
 from explorer.analysis.view import View
-from explorer.analysis.view.box import FOLDS, Box
+from explorer.analysis.view.box import Box
 from explorer.analysis.view.wiring import STATE_ROLES, user_level
 from explorer.graph.arguments import Argument, arguments
 from explorer.graph.flow import UNINITIALISED_OPS
@@ -51,10 +51,6 @@ class ComparedTrace:
         if box.kind != "call" or box.call is None or box.phase not in ("backward", "optimizer"):
             return False
         return self.graph.calls[self.graph.calls[box.call].parent or 0].phase == "forward"
-
-    def phase_start(self, box: Box) -> Box:
-        """The call that began the backward or the update that a box is in."""
-        return [outer for outer in box.lineage() if outer.phase != "forward" and outer.kind not in FOLDS][-1]
 
     def weight_statistics(self, box: Box) -> tuple[Stats, ...]:
         """The statistics of the parameters that a box reads. Constant parameters identify no layer, so are left out."""

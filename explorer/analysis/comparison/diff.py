@@ -134,8 +134,8 @@ class Diff:
         return DiffRow(difference, other.phase, self._summarizers[0].of(one), self._summarizers[1].of(other))
 
     def _phase_start(self, which: int, key: str | None) -> Box:
-        side = self._sides[which]
-        return side.phase_start(side.tree.by_key[key or ""])
+        box = self._sides[which].tree.by_key[key or ""]
+        return box.phase_start or box
 
     def _changes(self, left: BoxSummary, right: BoxSummary) -> Iterator[str]:
         if self._time_differs(left, right):

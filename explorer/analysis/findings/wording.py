@@ -41,7 +41,7 @@ def as_written(graph: Graph, op: int) -> str:
 
 def is_sample(graph: Graph, op: int) -> bool:
     """Whether an operator is part of a distribution's `sample()`, whose `no_grad` the user cannot remove."""
-    return graph.calls[graph.ops[op].call].name.endswith(".sample") and graph.ops[op].grad_mode == "no_grad"
+    return graph.calls[graph.ops[op].call].samples and graph.ops[op].grad_mode == "no_grad"
 
 
 def _with_location(graph: Graph, op: int, name: str) -> str:

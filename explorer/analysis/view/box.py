@@ -61,6 +61,12 @@ class Box(msgspec.Struct, eq=False):
         """The pass of the innermost loop that it is, or lies in."""
         return next((box.iteration for box in self.lineage() if box.iteration), None)
 
+    @property
+    def phase_start(self) -> "Box | None":
+        """The call that began the backward or the update that this box is in. None in a forward pass."""
+        outside_forward = [box for box in self.lineage() if box.phase != "forward" and box.kind not in FOLDS]
+        return outside_forward[-1] if outside_forward else None
+
     def holds(self, other: "Box") -> bool:
         """Whether `other` is this box or lies inside it."""
         return self.index <= other.index < self.end

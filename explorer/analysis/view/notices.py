@@ -5,7 +5,7 @@ from bisect import bisect_left
 from explorer.analysis.findings import findings
 from explorer.analysis.findings.coverage import coverage
 from explorer.analysis.findings.grouping import grouped, joined
-from explorer.analysis.view.box import FOLDS, Box
+from explorer.analysis.view.box import Box
 from explorer.analysis.view.directory import BoxNames
 from explorer.analysis.view.hierarchy import Hierarchy
 from explorer.analysis.view.wiring import user_level
@@ -56,16 +56,12 @@ class NoticeIndex:
     def _box_of(self, finding: Finding) -> Box | None:
         if finding.op is not None:
             box, kind = self._tree.of_op[finding.op], KINDS.get(finding.kind)
-            return _training_call_around(box) if kind and kind.topic == "update" else box
+            if kind and kind.topic == "update":  # the mistake is in the order of the calls, and not inside them
+                return box.phase_start or user_level(box)
+            return box
         if finding.kind == "error" and self._tree.failed is not None:
             return self._tree.failed
         path = finding.module or ""
         while path and path not in self._directory.modules:  # a module that never ran: try its parent
             path = path.rpartition(".")[0]
         return self._directory.modules.get(path)
-
-
-def _training_call_around(box: Box) -> Box:
-    """The `backward()`, `step()` or clipping around an operator. A mistake in their order is not inside them."""
-    phase = [outer for outer in box.lineage() if outer.phase != "forward" and outer.kind not in FOLDS]
-    return phase[-1] if phase else user_level(box)

@@ -189,7 +189,7 @@ class Assembly:
             call, site, forward_op = op.call, op.site, op.forward_op
         elif raised.frame is not None:
             tree.differentiating = self._last_inside[raised.node][1] if raised.node in self._last_inside else None
-            call, context = tree.locate(raised.frame, raised.instruction, "raise")
+            call, context = tree.locate(raised.frame, raised.instruction, None, at_raise=raised.is_raise_statement)
             site = context.site
             if not tree.calls[call].inputs:
                 tree.calls[call] = replace(tree.calls[call], inputs=raised.operands)

@@ -61,8 +61,13 @@ class CallTree:
         self._children: dict[OwnerRecord, dict[OwnerRecord, list[str]]] = {}
         self._call_counts: Counter[tuple[int, OwnerRecord]] = Counter()
 
-    def locate(self, frame: FrameRecord, instruction: int, operator: str) -> tuple[int, CallContext]:
-        """The call that an operator at this instruction belongs to. Without source it is named after `operator`."""
+    def locate(
+        self, frame: FrameRecord, instruction: int, operator: str | None, *, at_raise: bool = False
+    ) -> tuple[int, CallContext]:
+        """The call that an operator at this instruction belongs to. Without source it is named after `operator`.
+
+        `operator` is None for an exception that no operator raised. `at_raise` says that the instruction is a `raise`.
+        """
         context = self._context_at(frame, instruction, None)
         if context.label_from is None:
             return context.call, context
@@ -71,8 +76,10 @@ class CallTree:
         call = len(self.calls) - 1
         if self._last_calls.get(frame) != (at, call):
             site, label = self._site_and_label(frame, at)
-            name = label or (operator.split(".")[1] if "." in operator else operator)
-            call = self.add("call", name, context.call, context.phase, site=site)
+            if at_raise:  # Python 3.11 gives a failing `assert` the position of its comparison
+                label = None
+            name = label or (operator.split(".")[1] if operator else "raise")
+            call = self.add("call", name, context.call, context.phase, site=site, is_raise=not (label or operator))
             self._last_calls[frame] = at, call
         return call, context
 
@@ -213,7 +220,8 @@ class CallTree:
         elif self._begins_function(frame, caller):
             name, action = self._call_name(frame, caller, code.code.co_name), "scale" if code.kind == "scale" else None
             in_library, clips = code.origin == "library", code.kind == "clip"
-            self._open_call(context, "call", name, action=action, in_library=in_library, clips=clips)
+            samples = code.origin == "torch" and code.code.co_name == "sample"
+            self._open_call(context, "call", name, action=action, in_library=in_library, clips=clips, samples=samples)
         if context.call >= count:
             self.opened[frame] = context.call
         if function_call is not None:

@@ -1,4 +1,5 @@
 import re
+import runpy
 
 import pytest
 import torch
@@ -133,6 +134,13 @@ class Unfinished(torch.autograd.Function):
 class Strict(nn.Module):
     def forward(self, x):
         assert x is None, "only None"
+
+
+def test_an_assert_is_not_blamed_on_its_comparison(tmp_path):
+    (path := tmp_path / "checks.py").write_text("def validate(x):\n    assert x.dim() == 2\n")  # pytest leaves it alone
+    validate = runpy.run_path(str(path))["validate"]
+    _, message = explained(lambda: validate(torch.ones(2)))
+    assert message.startswith("`validate` ")
 
 
 def test_a_raise_is_told_as_the_function_around_it():

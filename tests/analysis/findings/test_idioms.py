@@ -288,7 +288,8 @@ def test_the_advice_on_sample_repairs_the_program():
     def step(is_repaired):
         def loss():
             code = torch.distributions.Normal(encoder(X), 1)
-            return F.mse_loss(decoder(code.rsample() if is_repaired else code.sample()), X)
+            draw = code.rsample if is_repaired else code.sample  # so that the call's text does not say `sample`
+            return F.mse_loss(decoder(draw()), X)
 
         return training(loss, encoder, decoder)
 

@@ -122,7 +122,7 @@ def _culprit(graph: Graph, failure: Failure) -> str:
     if failure.forward_op is not None:
         return f"The gradient of {wording.operator(graph, failure.forward_op)}"
     call = graph.calls[failure.call]
-    if call.name == "raise":
+    if call.is_raise:
         call = graph.calls[call.parent or 0]
     name = None
     if call.kind == "module":
