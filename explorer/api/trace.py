@@ -317,7 +317,7 @@ class Trace:
         """
         from explorer.render.export import export, trace_page
         from explorer.render.picture import to_graphviz
-        from explorer.render.snapshot import pack, snapshot
+        from explorer.render.snapshot import pack_whole
         from explorer.tables.sheet import Sheet
         from explorer.tables.tabs import tabs
 
@@ -327,7 +327,7 @@ class Trace:
         if (labels or colour) and path.lower().endswith((".json", ".html")):
             raise ExplorerValueError("labels and colour are for pictures. In the viewer, choose them in the toolbar.")
         if path.lower().endswith(".json"):
-            file.write(path, view.graph, pack(snapshot(view, budget=None, tables=tables)))
+            file.write(path, view.graph, pack_whole(view, tables))
         else:
             export(path, lambda: trace_page(view, tables), lambda: to_graphviz(view, labels, colour))
 

@@ -1,13 +1,12 @@
 """Gathers and packs what a viewer needs without a kernel."""
 
 import base64
-import gzip
 import heapq
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -26,8 +25,9 @@ _BOXES_OF_HUGE = 1000
 _MOST_DRAWN, _MOST_DESCRIBED = 150_000, 30_000  # boxes; about 130 MB of JSON
 _LEVELS_SHARE = 0.7  # of the budget; being able to open a box matters more than its details
 _BYTES_PER_DIFFERENCE = 300  # of a side's share
-_BATCH = 32  # levels or details between two checks of the size
+_BATCH = 32  # levels or details that are encoded at once
 _COMPRESSION = 6
+_GZIP = 16 + zlib.MAX_WBITS  # zlib's way to ask for gzip's header
 _LARGE_BYTES, _LARGE_COMPRESSION = 20_000_000, 3  # above this much JSON, the usual level takes too long
 
 _LevelOrDetails = TypeVar("_LevelOrDetails", Level, Details)
@@ -43,7 +43,8 @@ def snapshot(
     """
     overview, tables, boxes = replace(view.overview(at), heading=heading(view)), tuple(tables), view.tree.boxes
     if budget is None:
-        return _whole(view, overview, tables)
+        all_levels, all_details = _whole(view, overview)
+        return Snapshot(overview, tuple(all_levels), tuple(all_details), tables, complete=_is_whole_complete(view))
     first = dict.fromkeys(("", *overview.open))
     shown = dict.fromkeys(("", *overview.open, overview.selection or ""))
     levels, details = [view.level(key) for key in first], [view.details(key) for key in shown]
@@ -57,15 +58,39 @@ def snapshot(
     return Snapshot(overview, tuple(levels), tuple(details), tables, complete=len(details) == len(boxes))
 
 
-def _whole(view: View, overview: Overview, tables: tuple[tuple[str, Table], ...]) -> Snapshot:
+@gc_paused()
+def pack_whole(view: View, tables: Iterable[tuple[str, Table]]) -> str:
+    """As `pack(snapshot(view, budget=None, tables=tables))`, without ever holding all the details or all the JSON."""
+    overview = replace(view.overview(), heading=heading(view))
+    gap: Any = msgspec.Raw(b"\0")  # marks where each of the two long lists goes. JSON holds no such byte
+    frame = msgspec.json.encode(Snapshot(overview, gap, gap, tuple(tables), complete=_is_whole_complete(view)))
+    (start, middle, end), (levels, details) = frame.split(b"\0"), _whole(view, overview)
+    pieces = chain([start], _json_array(levels), [middle], _json_array(details), [end])
+    return _packed(pieces, _LARGE_COMPRESSION if len(view.tree.boxes) > _HUGE else _COMPRESSION)
+
+
+def _json_array(parts: Iterator[_LevelOrDetails]) -> Iterator[bytes]:
+    """The pieces of a JSON array of at least one part."""
+    separator = b"["
+    while batch := list(islice(parts, _BATCH)):
+        yield separator + msgspec.json.encode(batch)[1:-1]
+        separator = b","
+    yield b"]"
+
+
+def _whole(view: View, overview: Overview) -> tuple[Iterator[Level], Iterator[Details]]:
+    """All the levels and details that a browser could hold."""
     drawn = described = boxes = view.tree.boxes
     if len(boxes) > _MOST_DRAWN:
         drawn = list(_upper_first(view, {"", *overview.open}, _MOST_DRAWN))
-    if len(boxes) > _MOST_DESCRIBED:
+    if not _is_whole_complete(view):
         described = _worth_describing(drawn, {"", *overview.open})
-    levels = tuple(view.level(box.key) for box in drawn if box.children or box.parent is None)
-    details = tuple(view.details(box.key) for box in described)
-    return Snapshot(overview, levels, details, tables, complete=len(details) == len(boxes))
+    levels = (view.level(box.key) for box in drawn if box.children or box.parent is None)
+    return levels, (view.details(box.key) for box in described)
+
+
+def _is_whole_complete(view: View) -> bool:
+    return len(view.tree.boxes) <= _MOST_DESCRIBED
 
 
 def _worth_describing(boxes: list[Box], opened: set[str]) -> list[Box]:
@@ -110,8 +135,12 @@ def _contrast(diff: Diff | ValueDiff, share: int | None) -> Contrast:
 def pack(content: Snapshot | Contrast | SearchTable) -> str:
     """JSON, then gzip, then base64. Equal content gives equal text."""
     data = msgspec.json.encode(content)
-    level = _COMPRESSION if len(data) < _LARGE_BYTES else _LARGE_COMPRESSION
-    return base64.b64encode(gzip.compress(data, level, mtime=0)).decode("ascii")
+    return _packed([data], _COMPRESSION if len(data) < _LARGE_BYTES else _LARGE_COMPRESSION)
+
+
+def _packed(pieces: Iterable[bytes], level: int) -> str:
+    stream = zlib.compressobj(level, wbits=_GZIP)
+    return base64.b64encode(b"".join([*map(stream.compress, pieces), stream.flush()])).decode("ascii")
 
 
 def _upper_first(view: View, opened: set[str], most: int) -> Iterator[Box]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from explorer.analysis.caching import per_graph
 from explorer.analysis.lifetimes import ROLES, Lifetime
 from explorer.analysis.memory import usage
 from explorer.analysis.peak import alive_at, on_device, peak_on, sampled
@@ -49,7 +50,7 @@ def plot(graph: Graph) -> pd.DataFrame:
     """A few hundred rows of `memory`, among which is the peak. Recomputation is a part of backward here."""
     amounts = _amounts(graph, _spans(graph))
     rows = []
-    for op in sampled(amounts["total"], _PLOTTED) if graph.memory else ():
+    for op in _plotted_ops(graph) if graph.memory else ():
         phase = graph.ops[op].phase.replace("recompute", "backward")
         rows.append((op, phase, module_of(graph, op), *(each[op] for each in amounts.values())))
     return frame({"op": "Int64", "phase": "string", "module": "string", **dict.fromkeys(amounts, "Int64")}, rows)
@@ -57,19 +58,18 @@ def plot(graph: Graph) -> pd.DataFrame:
 
 def largest_storages(graph: Graph) -> pd.DataFrame:
     """The largest few storages at each operator of `plot`, but for the model's state, and when each is alive."""
-    totals = usage(_spans(graph), len(graph.ops))
     spans = sorted((span for span in _spans(graph) if span.role not in _SUMMED), key=lambda span: -span.nbytes)
-    peak = totals.index(max(totals)) if totals else None
+    peak = peak_on(graph)
     arriving = sorted(range(len(spans)), key=lambda rank: -spans[rank].start)
     alive: list[int] = []
     places: dict[int, int] = {}  # by a storage's rank in size: its best place in the list at any operator
-    for op in sampled(totals, _PLOTTED):
+    for op in _plotted_ops(graph):
         while arriving and spans[arriving[-1]].start <= op:
             heapq.heappush(alive, arriving.pop())
         largest: list[int] = []
         while alive and len(largest) < _LISTED:
             if spans[rank := heapq.heappop(alive)].end > op:
-                place = -1 if op == peak else len(largest)
+                place = -1 if peak and op == peak.op else len(largest)
                 places[rank] = min(place, places.get(rank, _LISTED))
                 largest.append(rank)
         for rank in largest:
@@ -82,6 +82,11 @@ def largest_storages(graph: Graph) -> pd.DataFrame:
     texts = {"meta": "string", "source": "string", "saved": "boolean"}
     numbers = dict.fromkeys(("tensor", "start", "end"), "Int64")
     return frame({"name": "string", "role": "string", "nbytes": "Int64", **texts, **numbers}, rows)
+
+
+@per_graph
+def _plotted_ops(graph: Graph) -> list[int]:
+    return sampled(usage(_spans(graph), len(graph.ops)), _PLOTTED)
 
 
 def _spans(graph: Graph, device: object = None) -> list[Lifetime]:

@@ -7,7 +7,7 @@ import torch
 
 from explorer.analysis.view import View
 from explorer.graph.view import Snapshot, Table
-from explorer.render.snapshot import pack, snapshot
+from explorer.render.snapshot import pack, pack_whole, snapshot
 from tests.analysis.view.samples import forward, real_step, stack_step
 
 
@@ -18,7 +18,7 @@ def unpack(packed):
 def test_packing_loses_nothing():
     tables = [("ops", Table(("op",), (("größe",),), ("model",), 1))]
     whole = snapshot(stack_step(), budget=None, tables=tables)
-    assert unpack(pack(whole)) == whole
+    assert unpack(pack(whole)) == unpack(pack_whole(stack_step(), tables)) == whole
     assert whole.complete and list(whole.tables) == tables
 
 
@@ -51,6 +51,7 @@ def test_even_without_a_budget_a_vast_trace_keeps_only_its_upper_part(monkeypatc
     monkeypatch.setattr("explorer.render.snapshot._MOST_DESCRIBED", 40)
     taken = snapshot(stack_step(), budget=None)
     assert (taken.complete, len(taken.details)) == (False, 40)
+    assert unpack(pack_whole(stack_step(), ())) == taken
     assert {"", *taken.overview.open} < {level.key for level in taken.levels}
 
 

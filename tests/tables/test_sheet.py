@@ -11,9 +11,11 @@ import explorer
 from explorer.analysis.view import View
 from explorer.graph.errors import ExplorerError
 from explorer.graph.messages import TableRequest
-from explorer.tables.frame import frame
+from explorer.tables.frame import Column, frame
 from explorer.tables.memory import plot
-from explorer.tables.sheet import Sheet
+from explorer.tables.sheet import LongTable, Sheet
+from explorer.tables.tabs import tabs
+from tests.analysis.view import samples
 
 ROWS = [("h.10.Attn", (2, None), 3.0), ("h.2.attn", (2, 8), None), ("h.2.mlp", None, -1.5)]
 SHEET = Sheet(frame({"name": "string", "shape": "object", "norm": "Float64"}, ROWS, index="id"))
@@ -77,3 +79,27 @@ def test_rows_lead_to_their_boxes():
     assert modules(step.parameters(), "name")["model.0.bias"] == "model.0"
     assert modules(step.captures(), "name")["model.0.weight"] == "model.0"
     assert modules(plot(step._graph).head(1), "op") == {0: "model.0"}
+
+
+def test_a_long_table_makes_only_the_rows_that_are_needed():
+    asked = []
+
+    def head(count):
+        asked.append(count)
+        return {"n": Column("Int64", range(count))}
+
+    sheet = Sheet(LongTable(500, head))
+    assert (sheet.head(3).rows, sheet.head(2).total, asked) == (((0,), (1,), (2,)), 500, [3])
+    assert sheet.page(TableRequest("", count=1, sort="n", descending=True)).rows == ((499,),)
+
+
+@pytest.mark.parametrize("count", [0, 7, None])
+def test_the_viewers_tables_are_the_first_rows_of_the_frames(count):
+    trace = samples.step(samples.Stack(), time=True)
+    for name, table in tabs(trace._graph).items():
+        if isinstance(source := table(), LongTable):
+            shown, whole = Sheet(source).head(count), Sheet(getattr(trace, name)()).head(count)
+            assert shown.total == whole.total > 7
+            assert [dict(zip(shown.columns, row, strict=True)) for row in shown.rows] == [
+                dict(zip(whole.columns, row, strict=True)) for row in whole.rows
+            ]
