@@ -84,19 +84,19 @@ class BackwardLists:
     def _operand_rows(self, unused: list[Operand]) -> tuple[TensorInfo, ...]:
         return tuple([self._row(operand.op, operand.value) for operand in unused])
 
-    def _saved_row(self, op: int, storage: int, remark: str = "") -> TensorInfo:
-        return self._row(op, self._save_of[op, storage].value, remark)
+    def _saved_row(self, op: int, storage: int, extra_note: str = "") -> TensorInfo:
+        return self._row(op, self._save_of[op, storage].value, extra_note)
 
-    def _row(self, op: int, tensor: int, remark: str = "") -> TensorInfo:
+    def _row(self, op: int, tensor: int, extra_note: str = "") -> TensorInfo:
         """A tensor as an operator's gradient sees it, with the size of the whole storage, the reason and the line."""
-        if (row := self._rows.get((op, tensor, remark))) is None:
+        if (row := self._rows.get((op, tensor, extra_note))) is None:
             graph, value = self._graph, self._graph.values[tensor]
             name = self._names.of_value(tensor, op)
             nbytes = value.nbytes if value.storage is None else graph.storages[value.storage].nbytes
-            notes = self._reason(op, tensor), remark, "" if name.site is None else self._sites[name.site]
+            notes = self._reason(op, tensor), extra_note, "" if name.site is None else self._sites[name.site]
             text, note = name.text.replace("`", ""), " · ".join(filter(None, notes))
             row = TensorInfo(tensor, text, tensor_text(value), value.role, nbytes, value.stats, note=note)
-            self._rows[op, tensor, remark] = row
+            self._rows[op, tensor, extra_note] = row
         return row
 
     def _why_uncounted(self, op: int, storage: int, is_charged: bool) -> str:
