@@ -4,6 +4,7 @@ Ctrl-C or a timeout can land between any two instructions. So each undo step is 
 must be harmless both if the change was never made and if the step runs twice.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -20,12 +21,14 @@ class UndoStack:
         self._steps.append(functools.partial(step, *args, **kwargs))
 
     def run(self) -> None:
-        """Run all steps, and then raise any error. A step that fails is dropped, and an interrupted one is repeated."""
+        """Run all steps, and then raise any error. An interrupted step is repeated; one that fails twice is dropped."""
         try:
             while self._steps:
                 try:
                     self._steps[-1]()
-                except Exception:
+                except Exception:  # this may be a timeout from a signal handler, and no fault of the step
+                    with contextlib.suppress(Exception):
+                        self._steps[-1]()
                     self._steps.pop()
                     raise
                 self._steps.pop()

@@ -71,6 +71,23 @@ def test_an_interrupt_at_any_call_or_return(options):
     assert interrupted > 300 and len(check().ops())
 
 
+@pytest.mark.parametrize("undo_step", ["remove_mode", "remove_global_hook", "_restore_recursion_limit"])
+def test_a_timeout_in_an_undo_step(undo_step):
+    """Unlike Ctrl-C, a timeout is an ordinary exception, so it looks like a failure of the step."""
+
+    def time_out(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == undo_step:
+            raise TimeoutError  # this also removes the profile function
+
+    before = installed()
+    try:
+        with pytest.raises(TimeoutError), explorer.trace():
+            sys.setprofile(time_out)
+    finally:
+        sys.setprofile(None)
+    assert installed() == before
+
+
 @pytest.mark.parametrize("options", [{}, {"step": 1}, {"step": 5}, {"max_ops": 1}])
 def test_nothing_stays_installed(options):
     model, x = nn.Linear(2, 2), torch.ones(2)
