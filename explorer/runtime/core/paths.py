@@ -15,11 +15,11 @@ import torch
 from explorer.runtime._torch.dispatch import no_torch_function
 from explorer.runtime._torch.modules import REGISTRIES, registered
 
-Step = Literal[
+PathStep = Literal[
     # A path starts with one of these:
     "variable",  # of the traced code's scope
     "global",  # of another module; the key is its name and the variable's
-    "given",  # by `captures=`; the key is the name and the callable
+    "given",  # by `captures=`; the key is the name
     "local",  # a variable of a function that the traced code called; it cannot be looked up later
     "unnamed",  # nothing leads here, and the key only describes it
     # And goes on with these:
@@ -41,10 +41,13 @@ Step = Literal[
 
 
 class Path(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """One step from the object at `parent`. `model.head.weight` is three of them."""
+    """One step from the object at `parent`. `model.head.weight` is three of them.
+
+    The garbage collector does not look inside a path, so a key must not refer to the user's objects.
+    """
 
     parent: "Path | None"
-    step: Step
+    step: PathStep
     key: Any
 
 
@@ -94,7 +97,7 @@ def sequence_type(cls: type) -> Any:
     return next((base for base in (list, tuple, collections.deque) if issubclass(cls, base)), None)
 
 
-def follow(owner: Any, step: Step, key: Any) -> Any:
+def follow(owner: Any, step: PathStep, key: Any) -> Any:
     """The object that one step leads to."""
     match step:
         case "module" | "parameter" | "buffer":
@@ -130,12 +133,10 @@ def text_of(path: Path) -> str:
     parent: Any = path.parent
     step, key = path.step, path.key
     match step:
-        case "variable" | "local" | "unnamed" | "cell":
+        case "variable" | "given" | "local" | "unnamed" | "cell":
             return str(key)
         case "global":
             return f"{key[0]}.{key[1]}"
-        case "given":
-            return str(key[0])
         case "item":
             return f"{text_of(parent)}[{json.dumps(key, ensure_ascii=False) if type(key) is str else repr(key)}]"
         case "state":

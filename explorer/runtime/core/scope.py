@@ -4,19 +4,20 @@ import ctypes
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from explorer.runtime.core import notebook
-from explorer.runtime.core.paths import Path, Step, follow, root_of, text_of
+from explorer.runtime.core.paths import Path, PathStep, follow, root_of, text_of
 from explorer.runtime.core.source import origin_of, short_name
 
 
 class Scope:
     """The variables of the frame that began a recording. It keeps a module's namespace, but never a frame."""
 
-    def __init__(self, frame: FrameType) -> None:
+    def __init__(self, frame: FrameType, given: Mapping[str, Callable[[], Any]]) -> None:
+        self.given = given  # the user's `captures=`
         self.code = frame.f_code
         self.line = frame.f_lineno
         self.globals = frame.f_globals
@@ -101,7 +102,7 @@ def resolve(path: Path, scope: Scope, known: dict[int, Any] | None = None) -> An
     return found
 
 
-def _resolve_root(step: Step, key: Any, scope: Scope) -> Any:
+def _resolve_root(step: PathStep, key: Any, scope: Scope) -> Any:
     match step:
         case "variable":
             return scope.lookup(key)
@@ -109,9 +110,9 @@ def _resolve_root(step: Step, key: Any, scope: Scope) -> Any:
             return vars(sys.modules[key[0]])[key[1]]
         case "given":
             try:
-                return key[1]()
+                return scope.given[key]()
             except Exception as error:
-                raise LookupError(key[0]) from error
+                raise LookupError(key) from error
     raise LookupError(key)
 
 

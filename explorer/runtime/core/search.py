@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from explorer.runtime._torch.modules import BOOKKEEPING, registered
-from explorer.runtime.core.paths import NOWHERE, Path, Step, attributes_of, sequence_type
+from explorer.runtime.core.paths import NOWHERE, Path, PathStep, attributes_of, sequence_type
 from explorer.runtime.core.source import origin_of, source_of
 
 Found = tuple[Path, Any]
@@ -70,7 +70,7 @@ def is_users(module_name: object) -> bool:
     return type(file) is str and origin_of(file) == "user"
 
 
-def _parts(owner: Any, deep: bool) -> Iterator[tuple[Step, Any, Any]]:
+def _parts(owner: Any, deep: bool) -> Iterator[tuple[PathStep, Any, Any]]:
     cls = type(owner)
     if cls is types.FunctionType:
         yield from _function_parts(owner)
@@ -91,7 +91,7 @@ def _is_infrastructure(module: str) -> bool:
     return any(f"{module}.".startswith(f"{name}.") for name in INFRASTRUCTURE) and module != "explorer.api.model"
 
 
-def _instance_parts(owner: Any, deep: bool) -> Iterator[tuple[Step, Any, Any]]:
+def _instance_parts(owner: Any, deep: bool) -> Iterator[tuple[PathStep, Any, Any]]:
     cls = type(owner)
     attributes = attributes_of(owner)
     if issubclass(cls, collections.UserDict):
@@ -114,7 +114,7 @@ def _instance_parts(owner: Any, deep: bool) -> Iterator[tuple[Step, Any, Any]]:
                 yield from (("class", (name, index), part) for name, part in list(vars(base).items()))
 
 
-def _function_parts(function: types.FunctionType) -> Iterator[tuple[Step, Any, Any]]:
+def _function_parts(function: types.FunctionType) -> Iterator[tuple[PathStep, Any, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             yield "cell", name, cell.cell_contents

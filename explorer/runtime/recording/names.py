@@ -53,7 +53,7 @@ class NameIndex:
 
     def move_to(self, frame: FrameType) -> None:
         """Take names from this frame's variables."""
-        self.scope = Scope(frame)
+        self.scope = Scope(frame, self._given)
         self.first_instruction = frame.f_lasti
         self.mentioned = source_of(frame.f_code).names_after(frame.f_lasti)
         self.read_first = [name for name, bound in self.mentioned.items() if not bound]
@@ -87,7 +87,7 @@ class NameIndex:
                 found = getter()
             except Exception as error:
                 raise ExplorerTypeError(f"captures[{name!r}] raised {error!r} when called.") from error
-            if not self.index([(Path(None, "given", (name, getter)), found)], VISITS):
+            if not self.index([(Path(None, "given", name), found)], VISITS):
                 raise ExplorerTypeError(f"captures[{name!r}] gave {type(found).__name__}, which holds no tensor.")
         self.index(self.variables(self.read_first), VISITS)
         self._begun = True

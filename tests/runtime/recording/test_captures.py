@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -142,6 +144,24 @@ def test_given_names_reach_what_the_search_cannot():
     assert statuses(trace) == {"secret": "gone"}
     with pytest.raises(explorer.ExplorerError, match="secret"), explorer.trace(captures={"secret": get}):
         pytest.fail("the code ran")
+
+
+def test_an_object_that_keeps_its_trace_is_freed_though_it_gave_a_name():
+    class Trainer:
+        def run(self):
+            self.hidden = {torch.ones(1)}
+            with explorer.trace(captures={"secret": lambda: min(self.hidden)}) as self.trace:
+                min(self.hidden) + 1
+
+    trainer = Trainer()
+    trainer.run()
+    assert statuses(trainer.trace) == {"secret": "same"}
+    ref = weakref.ref(trainer)
+    del trainer
+    with explorer.trace():  # `explorer.last()` holds the latest trace
+        pass
+    gc.collect()
+    assert ref() is None
 
 
 def fused_step(model):
