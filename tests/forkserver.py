@@ -4,7 +4,8 @@ A server imports the slow libraries once, but never explorer. `started()` gives 
 That command is a small client: the server forks a process with the client's arguments, folder, environment and standard
 streams, and the client passes signals to it and ends with its status. Each process is still new, and shares no state.
 
-A test of what an import does, or of a process's memory, needs `sys.executable` instead.
+A test of what an import does, or of how Python shuts down, needs `sys.executable` instead. A forked process also does
+not flush files that its program left open, and its resident memory lacks the libraries' pages that it has not read.
 """
 
 import atexit

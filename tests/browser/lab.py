@@ -67,9 +67,10 @@ class Server:
                 stdout=log,
                 stderr=log,
             )
-        self.url = self._wait(Path(folder, "runtime"))
+        self.url = self._wait_for_url(Path(folder, "runtime"))
 
-    def _wait(self, runtime):
+    def _wait_for_url(self, runtime):
+        """The server's address, once it answers. Jupyter writes the port that it chose into the folder `runtime`."""
         for _ in range(1200):
             if self.process.poll() is not None:
                 break
@@ -83,6 +84,7 @@ class Server:
         raise RuntimeError(f"JupyterLab did not start:\n{self.log.read_text()}")
 
     def call(self, method, path):
+        """The answer of Jupyter's REST API to a request without a body."""
         headers = {"Authorization": f"token {self.token}"}
         request = urllib.request.Request(f"{self.url}/api/{path}", method=method, headers=headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
@@ -149,7 +151,7 @@ class Notebook:
         self.wait(kernel=kernel)
 
     def wait(self, *, kernel=True):
-        """Until the notebook is drawn, and its kernel answers."""
+        """Waits until the notebook is drawn and its kernel is idle. Scripts in the page then know it as `notebook`."""
         expect(self.cells.first).to_be_visible()
         self.page.evaluate("() => jupyterapp.restored")
         self.page.evaluate(
@@ -199,7 +201,7 @@ class Notebook:
         self.page.evaluate("() => notebook.context.save()")
 
     def view(self, index, state="live"):
-        """The viewer under a cell, once it is in that state."""
+        """The viewer under a cell, once it is "live" (linked to the kernel) or "saved", as `state` asks."""
         view = self.cells.nth(index).locator(f'[data-explorer="{state}"]')
         view.first.scroll_into_view_if_needed()
         return view

@@ -53,7 +53,7 @@ def state_of(*roots):
 
 
 def outcome(fn, args, kwargs, context=None):
-    """Run a program forward and, where it can be, backward."""
+    """Runs a program forward, and backward if an output requires grad. Gives all that the run left behind."""
     result = error = None
     try:
         with context or contextlib.nullcontext():
@@ -75,7 +75,7 @@ def outcome(fn, args, kwargs, context=None):
 
 
 def check(trace=None):
-    """Fail if a trace is inconsistent, or if the recorder met a fault of its own."""
+    """Fail if a trace is inconsistent, or if the recorder itself raised an error while it ran."""
     trace = trace or explorer.last()
     lint(trace._graph)
     faults = [finding.message for finding in trace._graph.findings if finding.kind == "recorder_error"]

@@ -14,7 +14,7 @@ class Kernel:
         self.client = client
 
     def exchange(self, kind, content, metadata=None, until=None):
-        """Sends a message, and gives the broadcasts up to the one that `until` accepts, or else to its end."""
+        """Sends a message, and gives the kernel's broadcasts until `until` accepts one, or else until it is idle."""
         message = self.client.session.msg(kind, content, metadata=metadata)
         self.client.shell_channel.send(message)
         heard = []
@@ -25,6 +25,7 @@ class Kernel:
                 return heard
 
     def run(self, code, cell=None):
+        """Runs code that must neither raise nor write to stderr, and gives the kernel's broadcasts."""
         heard = self.exchange("execute_request", {"code": code, "silent": False, "allow_stdin": True}, {"cellId": cell})
         problems = [m["content"] for m in heard if m["msg_type"] == "error" or m["content"].get("name") == "stderr"]
         assert not problems
@@ -39,10 +40,13 @@ class Kernel:
         return "".join(m["content"].get("text", "") for m in self.run(f"print({expression}, end='')"))
 
     def tell(self, widget, content, until=None):
+        """Sends a custom message to the widget with this id, as the viewer does."""
         data = {"method": "custom", "content": content}
         return self.exchange("comm_msg", {"comm_id": widget, "data": data}, until=until)
 
     def ask(self, widget, **request):
+        """A widget's answer to one of the viewer's requests, or the text of its error."""
+
         def is_answer(message):
             return message["content"].get("data", {}).get("content", {}).get("type") == "answer"
 

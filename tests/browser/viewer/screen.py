@@ -36,6 +36,7 @@ MOUNT = """async ([script, packed, state]) => {
         onState: (state) => { window.state = state; },
     });
 }"""
+# The green channel, from 0 to 255, of an SVG text's fill or of another element's background.
 BRIGHTNESS = """(element) => {
     const pen = new OffscreenCanvas(1, 1).getContext("2d");
     pen.fillStyle = getComputedStyle(element)[element.tagName === "text" ? "fill" : "backgroundColor"];
@@ -87,6 +88,8 @@ def words(svg):
 
 
 class Screen:
+    """The parts of one viewer, and what a user does with them. A `key` is the key of a box in the graph."""
+
     def __init__(self, page, root=None):
         self.page, self.root = page, root or page.locator("[data-explorer]")
         self.inspector = self.root.get_by_label("Inspector", exact=True)
