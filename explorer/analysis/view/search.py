@@ -9,6 +9,7 @@ from itertools import islice
 from explorer.analysis.view.box import Box
 from explorer.analysis.view.details import Inspector
 from explorer.analysis.view.hierarchy import Hierarchy
+from explorer.analysis.view.states import GRADIENT_LINK
 from explorer.analysis.view.wording import tensor_text
 from explorer.graph.errors import ExplorerValueError
 from explorer.graph.view import SearchTable
@@ -82,7 +83,7 @@ def _own_states(box: Box, module: str, inspector: Inspector) -> list[str]:
     rows = [row for row in inspector.listed_states(box) if row.name.rpartition(".")[0] == module]
     if box.phase != "backward":
         return [row.name for row in rows]
-    return [f"{row.name}.grad" for row in rows if any(link.label == "gradient" for link in row.links)]
+    return [f"{row.name}.grad" for row in rows if any(link.label == GRADIENT_LINK for link in row.links)]
 
 
 def _matcher(query: str) -> Callable[[str, str], object]:

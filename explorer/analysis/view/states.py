@@ -15,6 +15,8 @@ from explorer.analysis.view.wording import tensor_text
 from explorer.graph.model import State, Value
 from explorer.graph.view import Link, TensorInfo
 
+GRADIENT_LINK = "gradient"  # the link from a parameter's row to the box that computed its gradient
+
 
 class _Timeline(NamedTuple):
     """Some tensors in running order, and the operator that made each."""
@@ -75,7 +77,7 @@ class StateInfos:
 
     def _describe(self, state: State, version: int | None, gradient: int | None, update: int | None) -> TensorInfo:
         links = []
-        for label, tensor in ("gradient", gradient), ("update", update):
+        for label, tensor in (GRADIENT_LINK, gradient), ("update", update):
             if tensor is not None and (maker := self._wiring.makers[tensor]) is not None:
                 links.append(Link(user_level(maker).key, label))
         tied = ", ".join(filter(None, (state.alias_of, *state.tied_to)))
