@@ -1,12 +1,12 @@
 """Recognises torch's losses. Most are composites, so each is known by the operators that it runs in one call."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from explorer.analysis.findings.dataflow import Dataflow, calls_around
 from explorer.analysis.findings.facts import GraphFacts
 from explorer.graph.arguments import arguments
+from explorer.graph.flow import enclosing_calls
 from explorer.graph.model import Call
 
 Expectation = Literal["logits", "log_probabilities", "probabilities", "anything"]
@@ -79,10 +79,13 @@ def _all_losses(flow: Dataflow) -> Iterator[Loss]:
 
     def next_in_call(op: int, name: str) -> int | None:
         """The operator of that name that takes the result of `op` in the same call."""
-        same_call = itertools.takewhile(lambda each: ops[each].call == ops[op].call, range(op + 1, len(ops)))
-        return next(
-            (each for each in same_call if flow.name(each) == name and flow.output(op) in ops[each].inputs), None
-        )
+        call = ops[op].call
+        for each in range(op + 1, len(ops)):
+            if call not in enclosing_calls(flow.graph.calls, ops[each].call):  # a saved-tensor hook is an inner call
+                break
+            if ops[each].call == call and flow.name(each) == name and flow.output(op) in ops[each].inputs:
+                return each
+        return None
 
     for op in flow.named(*_SINGLE_OPERATORS):
         (expects, targets), (scores, target) = _SINGLE_OPERATORS[flow.name(op)], ops[op].inputs[:2]

@@ -91,3 +91,20 @@ def test_the_axis_of_a_softmax_over_nodes_of_which_some_are_labelled(dim, expect
 
 def test_pairs_may_be_normalised_in_either_direction():
     assert reported(lambda z, y: F.nll_loss((z @ z.flip(1).T).log_softmax(0), torch.arange(8)))[0] == ()
+
+
+@pytest.mark.parametrize(
+    ("cause", "loss"),
+    [
+        ("softmax", lambda z: torch.distributions.Categorical(logits=z.softmax(-1)).entropy().sum()),
+        ("not_distribution", lambda z: F.cross_entropy(z, torch.ones(8, 3))),
+        ("out_of_reach", lambda z: F.l1_loss(z.sigmoid(), torch.linspace(-9, 9, 24).view(8, 3))),
+    ],
+)
+def test_a_composite_loss_is_recognised_when_a_saved_tensor_hook_runs_inside_it(cause, loss):
+    model, x = nn.Linear(4, 3), torch.randn(8, 4)
+    with explorer.trace(stats=True) as trace:
+        with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy):
+            total = loss(model(x))
+        total.backward()
+    assert list(trace.findings().cause) == [cause]
