@@ -88,7 +88,7 @@ def without_source(graph: Graph) -> Graph:
 def encodable(graph: Graph) -> Graph:
     """The graph with `?` for what UTF-8 cannot encode. Python has such characters in undecodable file names."""
     try:
-        msgspec.msgpack.encode(graph)
+        msgspec.json.encode(graph)
     except UnicodeEncodeError:
         text = json.dumps(msgspec.to_builtins(graph), ensure_ascii=False).encode(errors="replace")
         return msgspec.convert(json.loads(text), Graph)

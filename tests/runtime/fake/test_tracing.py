@@ -226,3 +226,10 @@ def test_bad_arguments():
         trace_meta(model, torch.ones(1))
     assert type(model.weight) is nn.Parameter
     assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+
+
+def test_an_operator_with_more_flops_than_fit_in_64_bits(tmp_path):
+    size = 10**7
+    trace = trace_meta(lambda x: x @ x, MetaInfo((size, size), torch.float32, True))
+    trace.save(path := tmp_path / "huge.explorer.json")
+    assert trace.flops == explorer.load(path).ops().flops.sum() == 2 * size**3
