@@ -49,7 +49,7 @@ class Layer(NamedTuple):
 
 
 class Dataflow:
-    """Questions about the forward operators. Nothing is followed through backward or into an updated weight.
+    """Questions about the forward operators. Only `ancestors` goes on through backward or into an updated weight.
 
     An `op` is an index into `Graph.ops`, and a `value` an index into `Graph.values`.
     """

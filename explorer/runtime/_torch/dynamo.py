@@ -11,8 +11,9 @@ from torch._C._dynamo import eval_frame
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 _STEP = re.compile(r"\[(?:'([^']*)'|(-?\d+))\]|\.(\w+)")
+_BRANCH = "Data-dependent branching"  # Dynamo gives its reasons only as text, and this is how one kind begins
 _PLAIN_REASONS = {  # for the breaks that Dynamo names only by its own function
-    "generic_jump": "Data-dependent branching: the condition is a tensor's value",
+    "generic_jump": f"{_BRANCH}: the condition is a tensor's value",
     "step_unsupported": "Unsupported code, after which Dynamo cannot resume: the rest of the function runs eagerly",
     "comprehension_graph_break": "Unsupported code inside a comprehension, which runs eagerly",
 }
@@ -25,6 +26,8 @@ class Verdict(NamedTuple):
     kind: Literal["break", "skip", "recompile"]
     reason: str
     stack: list[tuple[str, int]]  # files and lines, outermost first
+    graph: int | None = None  # the number of the graph that a break ended
+    is_branch: bool = False  # the break is at an `if` or a loop's test on a tensor's value
 
 
 def isolate(on_removal: Callable[[Callable[[], None]], object], on_verdict: Callable[[Verdict], None]) -> None:
@@ -125,11 +128,13 @@ def _verdicts(metrics: collections.deque[Any]) -> Iterator[Verdict]:
         compiled.add(function)
 
 
-def break_after(graph: torch.fx.GraphModule) -> Verdict | None:
-    """The break that ended a graph, if it did not reach the end of its function."""
+def break_after(graph: torch.fx.GraphModule, number: int) -> Verdict | None:
+    """The break that ended the graph of this number, if the graph did not reach the end of its function."""
     ended: Any = graph.compile_subgraph_reason
-    stack = [(frame.filename, frame.lineno) for frame in ended.user_stack or ()]
-    return Verdict("break", _summary(ended.reason), stack) if ended.graph_break else None
+    if not ended.graph_break:
+        return None
+    stack, reason = [(frame.filename, frame.lineno) for frame in ended.user_stack or ()], _summary(ended.reason)
+    return Verdict("break", reason, stack, number, is_branch=reason.startswith(_BRANCH))
 
 
 def _summary(reason: str) -> str:

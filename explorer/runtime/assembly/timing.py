@@ -91,12 +91,12 @@ def compilation_of(log: RecordingLog, tree: CallTree, ops: list[Op]) -> Compilat
             ops[index] = replace(op, graph=ops[op.forward_op].graph)
     events = []
     branch_sites: dict[int | None, int] = {}  # by graph: the line of the `if` on a tensor that ended it
-    for verdict, graph in log.compiled.verdicts:
+    for verdict in log.compiled.verdicts:
         own = [place for place in verdict.stack if origin_of(place[0]) in ("user", "library")] or verdict.stack
         site = tree.site_id(site_at(*own[-1])) if own else None
-        events.append(CompilerEvent(verdict.kind, verdict.reason, site, graph))
-        if graph in log.compiled.ended_by_branch and site is not None:
-            branch_sites[graph] = site
+        events.append(CompilerEvent(verdict.kind, verdict.reason, site, verdict.graph))
+        if verdict.is_branch and site is not None:
+            branch_sites[verdict.graph] = site
     _correct_sites_of_conditions(log, branch_sites, ops)
     return Compilation(log.compiled.graph_count, tuple(events))
 

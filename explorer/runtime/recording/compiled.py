@@ -26,8 +26,6 @@ from explorer.runtime.recording.log import CompileLog
 from explorer.runtime.recording.mode import RecordingMode
 from explorer.runtime.recording.records import GRAPH_FRAME
 
-_BRANCH = "Data-dependent branching"  # the headline of such a break. Dynamo gives its reasons only as text
-
 
 class _TracedFrame(NamedTuple):
     """One frame that Dynamo traced."""
@@ -63,16 +61,14 @@ class GraphCapture:
 
     def start(self, stance: Stance, installation: Installation) -> None:
         """Capture until the installation is removed."""
-        dynamo.isolate(installation.on_removal, lambda verdict: self.log.verdicts.append((verdict, None)))
+        dynamo.isolate(installation.on_removal, self.log.verdicts.append)
         stance.capture(self, dynamo.cache_selector())
 
     def __call__(self, graph: GraphModule, example_inputs: Any) -> Callable[..., Any]:
         self.log.graph_count += 1
         number, runner = self.log.graph_count, _GraphRunner(graph)
-        if verdict := dynamo.break_after(graph):
-            self.log.verdicts.append((verdict, number))
-            if verdict.reason.startswith(_BRANCH):
-                self.log.ended_by_branch.add(number)
+        if verdict := dynamo.break_after(graph, number):
+            self.log.verdicts.append(verdict)
 
         def run(*args: Any) -> Any:
             recorder = self._mode.recorder

@@ -102,8 +102,7 @@ class CompileLog(msgspec.Struct):
     """What Dynamo captured."""
 
     graph_count: int = 0
-    verdicts: list[tuple[Verdict, int | None]] = []  # with the graph that a break ended
-    ended_by_branch: set[int] = set()  # the graphs that end at an `if` or a loop's test on a tensor's value
+    verdicts: list[Verdict] = []
 
 
 class MeasureLog(msgspec.Struct):

@@ -26,14 +26,20 @@ def test_a_graph_tells_its_break_and_its_nodes_their_frames_and_modules():
 
     with captured() as (graphs, _):
         torch.compile(function, backend="eager")(torch.ones(2))
-    first, start = dynamo.break_after(graphs[0]), function.__code__.co_firstlineno
+    first, start = dynamo.break_after(graphs[0], 1), function.__code__.co_firstlineno
     assert first.stack == [(__file__, start + 2)] and "graph_break()" in first.reason
-    assert dynamo.break_after(graphs[1]) is None
+    assert not first.is_branch and dynamo.break_after(graphs[1], 2) is None
     relu, add = (next(node for node in graph.graph.nodes if node.op == "call_function") for graph in graphs)
     assert dynamo.frames_of(relu)[0] == (__file__, start + 1, "function")
     assert dynamo.frames_of(add)[0][2].startswith(dynamo.RESUME_PREFIX)
     _, path, cls = dynamo.modules_of(relu)[-1]
     assert cls is nn.ReLU and dynamo.module_at(path, {"model": model}, {}) is model[0]
+
+
+def test_a_branch_on_a_tensor_is_told_from_other_breaks():
+    with captured() as (graphs, _):
+        torch.compile(lambda x: x + 1 if x.sum() > 0 else x, backend="eager")(torch.ones(2))
+    assert dynamo.break_after(graphs[0], 1).is_branch
 
 
 def test_recompilations_and_skipped_functions_are_reported():
