@@ -10,6 +10,9 @@ from tests import forkserver, sweeps
 # because they share a browser and a server.
 LONGEST_FIRST = ("tests/browser/", "tests/test_notebooks.py", "test_stand_in.py", "test_sweep.py", "tests/test_docs.py")
 
+# Looking for doctests would import these, and with them torch's operator database, which changes process-wide state.
+collect_ignore_glob = ["*/sweep_*.py", "cases/operator_samples.py"]
+
 
 def pytest_configure():
     # Workers inherit this, so they agree on the tenth even if a commit is made meanwhile.
