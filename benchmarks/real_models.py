@@ -63,8 +63,9 @@ VERIFY = """
 import explorer
 answers = {"values and gradients": all(torch.equal(before.value(key)(), tensor) for key, tensor in plain.items())}
 layer.bias.data.add_(0.5)
-try:
-    answers["a write through .data is refused"] = before.value("loss")() is None
+answers["the loss outlasts a write through .data"] = torch.equal(before.value("loss")(), plain["loss"])
+try:  # the layer's output has been freed, so it needs a replay
+    answers["a write through .data is refused"] = before.value(f"model.{name}")() is None
 except explorer.ExplorerError as error:
     answers["a write through .data is refused"] = f"model.{name}.bias" in str(error)
 """
