@@ -8,7 +8,7 @@ import pandas as pd
 from explorer.analysis.caching import per_graph
 from explorer.analysis.lifetimes import ROLES, Lifetime
 from explorer.analysis.memory import usage
-from explorer.analysis.peak import alive_at, on_device, peak_on, sampled
+from explorer.analysis.peak import alive_at, bytes_alive, on_device, peak_on, sampled
 from explorer.analysis.storage_names import storage_names
 from explorer.graph.flow import module_of
 from explorer.graph.meta import shape_text
@@ -86,7 +86,8 @@ def largest_storages(graph: Graph) -> pd.DataFrame:
 
 @per_graph
 def _plotted_ops(graph: Graph) -> list[int]:
-    return sampled(usage(_spans(graph), len(graph.ops)), _PLOTTED)
+    peak = peak_on(graph)
+    return sampled(bytes_alive(graph, peak.device) if peak else [0] * len(graph.ops), _PLOTTED)
 
 
 def _spans(graph: Graph, device: object = None) -> list[Lifetime]:
