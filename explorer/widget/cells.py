@@ -67,9 +67,8 @@ def _note_id(result: Any) -> None:
 
 def _id_of(info: object) -> str | None:
     """The front end's id for a cell. Colab sends it under a key of its own, which IPython does not read."""
-    cell: str | None = getattr(info, "cell_id", None) or _kernel_request().get("metadata", {}).get("colab", {}).get(
-        "cell_id"
-    )
+    metadata = _kernel_request().get("metadata", {})
+    cell: str | None = getattr(info, "cell_id", None) or metadata.get("colab", {}).get("cell_id")
     return cell
 
 

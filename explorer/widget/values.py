@@ -113,16 +113,14 @@ def _peaks(tensor: torch.Tensor, position: tuple[int, ...]) -> tuple[list[list[E
     down, across = math.ceil(height / SIDE), math.ceil(width / SIDE)
     tops, lefts = range(0, height, down), range(0, width, across)
     zero = _to_numpy(torch.zeros(1, dtype=matrix.dtype, device="cpu"))[0]
-    peaks: list[Element] = [
-        (top, left, zero) for top in tops for left in lefts
-    ]  # a sparse block without entries keeps this
+    # A block of a sparse tensor that has no entries keeps this zero.
+    peaks: list[Element] = [(top, left, zero) for top in tops for left in lefts]
     largest = torch.zeros(len(peaks), dtype=torch.float64, device="cpu")
     for piece in _indexed_pieces(matrix):
         rows, columns, numbers = (part.flatten() for part in torch.broadcast_tensors(*piece))
         blocks = rows // down * len(lefts) + columns // across
-        sizes = (
-            _as_float64(numbers).abs().nan_to_num(nan=math.inf)
-        )  # so NaN outranks inf, which becomes the largest float
+        # NaN outranks inf, which becomes the largest float.
+        sizes = _as_float64(numbers).abs().nan_to_num(nan=math.inf)
         before, largest = largest, largest.scatter_reduce(0, blocks, sizes, "amax")
         # Where this piece has raised a block's maximum, take its first element of that size.
         found = ((sizes == largest[blocks]) & (sizes > before[blocks])).nonzero()[:, 0].numpy()

@@ -34,11 +34,11 @@ def hook_count(module: Any) -> int:
 
 def dropout_rate(module: Any) -> float | None:
     """The share of units that one of torch's own modules drops in training mode. None if it drops none."""
-    cls = type(module)
+    cls, stored = type(module), module_vars(module)
     if issubclass(cls, _DropoutNd):
-        rate = module_vars(module).get("p")
-    elif issubclass(cls, _WITH_DROPOUT) and module_vars(module).get("num_layers") != 1:
-        rate = module_vars(module).get("dropout")
+        rate = stored.get("p")
+    elif issubclass(cls, _WITH_DROPOUT) and stored.get("num_layers") != 1:
+        rate = stored.get("dropout")
     else:
         return None
     return float(rate) if isinstance(rate, int | float) and rate > 0 else None

@@ -130,8 +130,7 @@ def _span(tensor: Tensor) -> tuple[torch.UntypedStorage, int, int]:
         return storage, 0, storage.nbytes()
     start = int(tensor.storage_offset()) * tensor.itemsize
     size = tensor.nbytes if tensor.is_contiguous() else span_of(tensor) * tensor.itemsize
-    available = storage.nbytes() - start  # sharding shrinks storages under their tensors
-    return storage, start, size if size <= available else max(0, available)
+    return storage, start, max(0, min(size, storage.nbytes() - start))  # sharding shrinks storages under their tensors
 
 
 def bytes_at(address: int, size: int) -> memoryview:

@@ -74,9 +74,8 @@ class Operator:
         self.precedes_numpy = aten in ("detach", "resolve_neg")
         self.constant = aten in ("lift_fresh", "lift_fresh_copy")
         self.adopts_storage = aten == "set_" and "Storage" in self.name
-        self.wraps_sparse = (
-            aten.lstrip("_").startswith("sparse_") and "_tensor" in aten
-        )  # it shares its arguments' memory
+        # It builds a sparse tensor that shares its arguments' memory.
+        self.wraps_sparse = aten.lstrip("_").startswith("sparse_") and "_tensor" in aten
         self.uninitialised = aten in _UNINITIALISED
         self.factory = aten.endswith("_like") or aten.startswith("new_")  # it reads only its input's shape
         self.first_workspace = _FIRST_WORKSPACE.get(aten)

@@ -201,8 +201,7 @@ class TensorTracker:
         storage, geometry = storage_and_geometry(tensor)
         known = self._storages.get(id(storage))
         if known is None or known.ref() is not storage:
-            ref = self._watched.get(id(storage))
-            known = self._add_storage(tensor, storage, None, ref if ref and ref() is storage else None)
+            known = self._add_storage(tensor, storage, None)
         record = self._add(tensor, known, geometry, None, previous)
         if previous is None:
             record.writes = 0
@@ -213,7 +212,7 @@ class TensorTracker:
         storage, geometry = storage_and_geometry(tensor)
         known = self._storages.get(id(storage))
         if known is None or known.ref() is not storage:
-            known = self._add_storage(tensor, storage, op, None)
+            known = self._add_storage(tensor, storage, op)
         return self._add(tensor, known, geometry, op, None)
 
     def add_write(self, tensor: Tensor, op: int, previous: TensorRecord) -> TensorRecord:
@@ -222,7 +221,7 @@ class TensorTracker:
         known = self._storages.get(id(storage))
         if known is None or known.ref() is not storage:
             is_same = previous.storage.ref() is storage  # true of tensors without a storage, such as sparse ones
-            known = previous.storage if is_same else self._add_storage(tensor, storage, op, None)
+            known = previous.storage if is_same else self._add_storage(tensor, storage, op)
         known.writes += 1
         known.writer = op
         if geometry != previous.geometry:
@@ -271,17 +270,13 @@ class TensorTracker:
             self.on_new(record, tensor)
         return record
 
-    def _add_storage(
-        self, tensor: Tensor, storage: Any, maker: int | None, ref: weakref.ref[Any] | None
-    ) -> StorageRecord:
-        """`maker` is the operator that made the storage, and `ref` is what `watch` gave for it."""
+    def _add_storage(self, tensor: Tensor, storage: Any, maker: int | None) -> StorageRecord:
+        ref = self._watched.get(id(storage)) if maker is None else None
+        if ref is None or ref() is not storage:
+            ref = weakref.ref(storage, self._on_death)
+        device = "cpu" if tensor.is_cpu else str(tensor.device)
         record = StorageRecord(
-            len(self.storages),
-            ref or weakref.ref(storage, self._on_death),
-            _storage_bytes(tensor, storage),
-            "cpu" if tensor.is_cpu else str(tensor.device),
-            maker is not None,
-            maker,
+            len(self.storages), ref, _storage_bytes(tensor, storage), device, maker is not None, maker
         )
         self.storages.append(record)
         if storage is not _NO_STORAGE:

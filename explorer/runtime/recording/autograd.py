@@ -47,7 +47,6 @@ class AutogradTracker:
     def __init__(self, ops: list[OpRecord], tensors: TensorTracker) -> None:
         self.log = AutogradLog()
         self._ops, self._tensors, self._made_by = ops, tensors, self.log.made_by
-        self._records = tensors.records
         self._depths: dict[int, int] = {}  # the length of each storage's history; counted only past `_DEEP` nodes
         self._unrecorded_nodes = 0
 
@@ -60,7 +59,7 @@ class AutogradTracker:
             node = (tensor if base is None else base).grad_fn
             if node is None:
                 continue
-            self._records[op_record.outputs[position]].requires_grad = True
+            self._tensors.records[op_record.outputs[position]].requires_grad = True
             key, slots = describe_node(node)
             if key in self._made_by:
                 continue

@@ -119,8 +119,8 @@ class OwnerTracker:
         """Search for the name of a module or optimizer that has none yet. None for any other object."""
         if not issubclass(type(live), (torch.nn.Module, torch.optim.Optimizer)):
             return None
-        is_being_built = any(each.code.code.co_name == "__init__" for each in enclosing_frames(record))
-        if is_being_built and record.code.kind != "module":  # it has not been assigned to its name yet
+        callers = (each.code.code.co_name for each in enclosing_frames(record))
+        if record.code.kind != "module" and "__init__" in callers:  # still being built, so it has no name yet
             return None
         return self._names.owner(live, frame, module_around(record.parent))
 
